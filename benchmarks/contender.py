@@ -1,0 +1,145 @@
+"""One contender on one row, in a process of its own. `benchmarks.run` starts it.
+
+It compiles, prints a line, waits for a line on its input, measures, and prints its figures as JSON.
+"""
+
+import contextlib
+import copy
+import gc
+import json
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.rows import ROWS, Inputs
+from encfuse.passes.nodes import tensors_in
+from encfuse.testing import worst_row_error
+
+Call = Callable[[], Any]
+_TIMED_SECONDS = 0.6  # the card is limited by power, and takes a while to settle
+_CHECKED_BATCH = 8
+
+
+def _compiled(**settings: Any) -> Callable[[torch.nn.Module, Inputs], Call]:
+    def make(model: torch.nn.Module, inputs: Inputs) -> Call:
+        fast = torch.compile(model, **settings)
+        return lambda: fast(**inputs)
+
+    return make
+
+
+def _frozen(mode: str) -> Callable[[torch.nn.Module, Inputs], Call]:
+    def make(model: torch.nn.Module, inputs: Inputs) -> Call:
+        torch._inductor.config.freezing = True  # as an option, it would copy every weight on each call
+        return _compiled(mode=mode)(model, inputs)
+
+    return make
+
+
+def _eager_graph(model: torch.nn.Module, inputs: Inputs) -> Call:
+    static = copy.deepcopy(inputs)
+    model(**static)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = model(**static)
+
+    def call() -> Any:
+        for name, tensor in inputs.items():
+            static[name].copy_(tensor)
+        graph.replay()
+        return outputs
+
+    return call
+
+
+CONTENDERS: dict[str, tuple[Callable[[torch.nn.Module, Inputs], Call], SDPBackend | None]] = {
+    "eager": (lambda model, inputs: lambda: model(**inputs), None),
+    "eager-graph": (_eager_graph, None),
+    "reduce-overhead": (_compiled(mode="reduce-overhead"), None),
+    "frozen-cudnn": (_frozen("reduce-overhead"), SDPBackend.CUDNN_ATTENTION),
+    "frozen-efficient": (_frozen("reduce-overhead"), SDPBackend.EFFICIENT_ATTENTION),
+    "frozen-autotune": (_frozen("max-autotune"), None),
+    "encfuse": (_compiled(backend="encfuse"), None),
+    "encfuse-direct": (_compiled(backend="encfuse", options={"cuda_graphs": False}), None),
+    "trace-only": (_compiled(backend=lambda graph, _: graph.forward), None),
+}
+
+
+def seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def median_ms(call: Call, duration: float) -> float:
+    times, end = [], time.perf_counter() + duration
+    while len(times) < 5 or time.perf_counter() < end:
+        times.append(seconds(call))
+    return 1e3 * statistics.median(times)
+
+
+def kernel_times(call: Call) -> dict[str, tuple[int, float]]:
+    """Launches and microseconds by kernel. Kernels overlap, so each is charged from the end of the last."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(call)
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    end = min(event.time_range.start for event in events)
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        times[event.name].append(event.time_range.end - end)
+        end = event.time_range.end
+    return {name: (len(spans), round(sum(spans), 1)) for name, spans in times.items()}
+
+
+def _errors(outputs: Any, name: str) -> list[float]:
+    """The worst row of each output, against the model in a wider dtype."""
+    model, inputs = ROWS[name].build()
+    wide = torch.float64 if ROWS[name].dtype == torch.float32 else torch.float32
+    torch.backends.cudnn.allow_tf32 = False
+    model.to(wide)
+    inputs = {key: x.to(wide) if x.is_floating_point() else x for key, x in inputs.items()}
+    chunks = zip(*(x.split(_CHECKED_BATCH) for x in inputs.values()), strict=True)
+    parts = [tensors_in(model(**dict(zip(inputs, chunk, strict=True)))) for chunk in chunks]
+    exact = map(torch.cat, zip(*parts, strict=True))
+    return [worst_row_error(*pair) for pair in zip(tensors_in(outputs), exact, strict=True)]
+
+
+@torch.no_grad()
+def main(name: str, contender: str, with_kernels: bool) -> None:
+    report, sys.stdout = sys.stdout, sys.stderr
+    make, attention = CONTENDERS[contender]
+    model, inputs = ROWS[name].build()
+    with (
+        sdpa_kernel([attention, SDPBackend.MATH], set_priority=True)
+        if attention
+        else contextlib.nullcontext()
+    ):
+        call = make(model, inputs)
+        figures: dict[str, Any] = {"first_call_s": seconds(call)}
+        for _ in range(3):
+            seconds(call)
+        gc.collect()
+        torch.cuda.empty_cache()
+        print("ready", file=report, flush=True)
+        sys.stdin.readline()
+
+        torch.cuda.reset_peak_memory_stats()
+        median_ms(call, _TIMED_SECONDS / 3)
+        figures["ms"] = median_ms(call, _TIMED_SECONDS)
+        figures["peak_mb"] = torch.cuda.max_memory_reserved() / 2**20
+        if with_kernels:
+            figures["kernels"] = kernel_times(call)
+        outputs = call()
+    figures["errors"] = _errors(outputs, name)
+    print(json.dumps(figures), file=report, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], "--kernels" in sys.argv)

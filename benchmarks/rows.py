@@ -1,0 +1,65 @@
+"""The benchmark's rows: stock models with seeded random weights, and their inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from encfuse.testing import randomise
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+Inputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Family:
+    model_class: str
+    config: dict[str, Any]
+    inputs: Callable[[int, torch.dtype], Inputs]
+
+
+@dataclass(frozen=True)
+class Row:
+    family: Family
+    batch: int
+    dtype: torch.dtype
+
+    def build(self) -> tuple[torch.nn.Module, Inputs]:
+        torch.manual_seed(0)
+        model_class = getattr(transformers, self.family.model_class)
+        with torch.device("cuda"):
+            model = randomise(model_class(model_class.config_class(**self.family.config)))
+            return model.eval().to(self.dtype), self.family.inputs(self.batch, self.dtype)
+
+
+def _captions(batch: int, _: torch.dtype) -> Inputs:
+    lengths = torch.randint(6, 78, (batch, 1))
+    ids = torch.randint(0, 49406, (batch, 77)).masked_fill(torch.arange(77) >= lengths - 1, 49407)
+    return {"input_ids": ids, "attention_mask": (torch.arange(77) < lengths).long()}
+
+
+def _images(height: int, width: int) -> Callable[[int, torch.dtype], Inputs]:
+    return lambda batch, dtype: {"pixel_values": torch.randn(batch, 3, height, width, dtype=dtype)}
+
+
+def _tower(width: int, layers: int, heads: int, mlp: int, **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+    return {**sizes, "intermediate_size": mlp, **more}
+
+
+TEXT_L = Family("CLIPTextModel", _tower(768, 12, 12, 3072), _captions)
+VIT_B32 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=32), _images(224, 224))
+VIT_B16 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=16), _images(224, 224))
+VIT_L14 = Family("CLIPVisionModel", _tower(1024, 24, 16, 4096, patch_size=14), _images(224, 224))
+
+ROWS = {
+    "text-1": Row(TEXT_L, 1, F16),
+    "text-256": Row(TEXT_L, 256, F16),
+    "b32-1": Row(VIT_B32, 1, F16),
+    "b32-256": Row(VIT_B32, 256, F16),
+    "l14-1": Row(VIT_L14, 1, F16),
+    "l14-64": Row(VIT_L14, 64, F16),
+}

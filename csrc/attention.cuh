@@ -1,0 +1,323 @@
+// softmax(scale * q @ k.T + masks) @ v, reading q, k and v through their own strides.
+//
+// A persistent block works through items: a head, and a group of 64-row query tiles that share one pass over
+// its keys. Tiles are dealt to the warpgroups in turn, across items, so a head of one tile or of five keeps
+// all of them busy. A group may outnumber the warpgroups only if all of its keys fit in the stages.
+#pragma once
+
+#include "dependent_launch.cuh"
+#include "pipeline.cuh"
+#include "softmax.cuh"
+#include "staging.cuh"
+
+namespace encfuse {
+
+// What a query that may see no key returns.
+enum class EmptyRows : int { zero, mean, nan };
+
+struct AttentionParams {
+  TensorMap query, key, value;  // [batch, head, position, channel]
+  void* output;                 // [batch, position, head, channel]
+  const void* key_mask;
+  const void* bias;
+  const void* values;  // as `value`, for empty rows
+  int64_t key_mask_strides[2], bias_strides[4], value_strides[3];
+  int heads, queries, keys, items, group_tiles, stages, causal;
+  EmptyRows empty_rows;
+  float scale;
+};
+
+// `KeyMask` and `Bias` are element types, or void.
+template <class T, int kHeadSize, int kKeys, int kWarpgroups, int kBlocksPerSm_, class KeyMask, class Bias>
+struct Attention {
+  using Params = AttentionParams;
+  using Block = Roles<kWarpgroups, kBlocksPerSm_>;
+  static constexpr int kThreads = Block::kThreads, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr bool kHasKeyMask = !std::is_void_v<KeyMask>, kHasBias = !std::is_void_v<Bias>;
+
+  // Channels past the head size are zeros that the copy engine makes up.
+  static constexpr int kChannels = round_up(kHeadSize, kStepDepth);
+  static constexpr int kPanels = ceil_div(kChannels, kPanelColumns);
+  static constexpr int kQuerySlots = 2;
+  static constexpr int kMaskWords = ceil_div(kKeys, 32);
+  static_assert(kKeys % kStepDepth == 0 && kPanels <= 2);
+
+  using QueryTile = uint8_t[kPanels][kWarpgroupRows * kPanelRowBytes];
+  struct Stage {
+    uint8_t keys[kPanels][kKeys * kPanelRowBytes];
+    uint8_t values[kPanels][kKeys * kPanelRowBytes];
+  };
+  struct StageControl {
+    Handoff handoff;
+    uint32_t visible[kMaskWords];  // a bit for each key
+  };
+  struct Shared {
+    QueryTile queries[kWarpgroups][kQuerySlots];  // each doubles as the staging of its own output
+
+    ENCFUSE_DEVICE Stage& stage(int slot) { return reinterpret_cast<Stage*>(this + 1)[slot]; }
+    ENCFUSE_DEVICE Handoff& query_handoff(const Params& p, int warpgroup, int slot) {
+      return reinterpret_cast<Handoff*>(&stage(p.stages))[warpgroup * kQuerySlots + slot];
+    }
+    ENCFUSE_DEVICE StageControl& control(const Params& p, int slot) {
+      return reinterpret_cast<StageControl*>(&query_handoff(p, kWarpgroups, 0))[slot];
+    }
+  };
+
+  struct Item {
+    int batch, head, first_row, tiles, blocks;
+
+    // Last items first: those are what the projection has left in L2.
+    ENCFUSE_DEVICE Item(const Params& p, int index) {
+      const unsigned group_rows = p.group_tiles * kWarpgroupRows, groups = ceil_div(p.queries, group_rows);
+      unsigned work = p.items - 1 - index;
+      first_row = work % groups * group_rows, work /= groups;
+      head = work % p.heads, batch = work / p.heads;
+      const int rows = min(p.queries - first_row, int(group_rows));
+      tiles = ceil_div(rows, kWarpgroupRows);
+      blocks = ceil_div(p.causal ? min(p.keys, first_row + rows) : p.keys, kKeys);
+    }
+  };
+
+  // The lowest `count` bits, for any `count`.
+  static ENCFUSE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
+
+  static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
+    const bool leader = cute::elect_one_sync();
+    if (leader) p.query.prefetch_descriptor(), p.key.prefetch_descriptor(), p.value.prefetch_descriptor();
+    Cursor cursor{p.stages}, query_cursor{kQuerySlots * kWarpgroups};
+    wait_for_predecessor();
+
+    for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
+      const Item item(p, index);
+      auto load_queries = [&](int first, int end) {
+        for (int tile = first; tile < end; ++tile, query_cursor.advance()) {
+          const int warpgroup = query_cursor.slot % kWarpgroups, slot = query_cursor.slot / kWarpgroups;
+          Handoff& handoff = shared.query_handoff(p, warpgroup, slot);
+          handoff.wait_until_empty(query_cursor);
+          if (!leader) continue;
+          handoff.expect(sizeof(QueryTile));
+          for (int panel = 0; panel < kPanels; ++panel) {
+            p.query.load(shared.queries[warpgroup][slot][panel], handoff.arrival(), panel * kPanelColumns,
+                         item.first_row + tile * kWarpgroupRows, item.head, item.batch);
+          }
+        }
+      };
+
+      // A warpgroup's later tiles come after the keys, which its first tile needs in order to free a slot.
+      load_queries(0, min(item.tiles, kWarpgroups));
+      for (int key = 0; key < item.blocks * kKeys; key += kKeys, cursor.advance()) {
+        Stage& stage = shared.stage(cursor.slot);
+        StageControl& control = shared.control(p, cursor.slot);
+        control.handoff.wait_until_empty(cursor);
+        if (leader) {
+          control.handoff.expect(sizeof(Stage));
+          for (int panel = 0; panel < kPanels; ++panel) {
+            const int channel = panel * kPanelColumns;
+            p.key.load(stage.keys[panel], control.handoff.arrival(), channel, key, item.head, item.batch);
+            p.value.load(stage.values[panel], control.handoff.arrival(), channel, key, item.head, item.batch);
+          }
+        }
+        if constexpr (kHasKeyMask) {
+          const KeyMask* mask = static_cast<const KeyMask*>(p.key_mask) + item.batch * p.key_mask_strides[0];
+          KeyMask flags[kMaskWords];
+#pragma unroll
+          for (int word = 0; word < kMaskWords; ++word) {
+            const int position = key + word * 32 + lane_index();
+            flags[word] = position < min(p.keys, key + kKeys) ? mask[position * p.key_mask_strides[1]] : 0;
+          }
+#pragma unroll
+          for (int word = 0; word < kMaskWords; ++word) {
+            const uint32_t bits = __ballot_sync(kAllLanes, flags[word] != 0);
+            if (leader) control.visible[word] = bits;
+          }
+          if (leader) control.handoff.publish();
+        }
+      }
+      load_queries(kWarpgroups, item.tiles);
+    }
+  }
+
+  // One warp's share of a query tile.
+  struct Tile {
+    const Params& p;
+    const Item& item;
+    int tile_row, warp_row;
+    OnlineSoftmax<kHasBias> softmax{kHasBias ? kLog2E : p.scale * kLog2E};
+    Accumulator<kChannels> output{};
+
+    ENCFUSE_DEVICE void add_bias(Accumulator<kKeys>& scores, int key) const {
+      const int64_t* strides = p.bias_strides;
+      const Bias* bias = static_cast<const Bias*>(p.bias) + item.batch * strides[0] + item.head * strides[1];
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int row = min(warp_row + scores.row(i), p.queries - 1);
+        const int column = min(key + scores.column(i), p.keys - 1);
+        scores[i] = fmaf(scores[i], p.scale, float(bias[row * strides[2] + column * strides[3]]));
+      }
+    }
+
+    // The end of the keys, causality and the key mask all become one word of bits for 32 columns.
+    ENCFUSE_DEVICE void hide(Accumulator<kKeys>& scores, int key,
+                             const uint32_t (&visible)[kMaskWords]) const {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int end = p.causal ? min(p.keys, warp_row + scores.row(2 * half) + 1) : p.keys;
+#pragma unroll
+        for (int word = 0; word < kMaskWords; ++word) {
+          const uint32_t bits = (visible[word] & low_bits(end - key - 32 * word)) >> scores.column(0);
+#pragma unroll
+          for (int column = 0; column < least(32, kKeys - 32 * word); column += 8) {
+            const int i = (32 * word + column) / 2 + 2 * half;
+            if (!(bits & 1u << column)) scores[i] = -INFINITY;
+            if (!(bits & 2u << column)) scores[i + 1] = -INFINITY;
+          }
+        }
+      }
+    }
+
+    ENCFUSE_DEVICE void attend(const QueryTile& queries, const Stage& stage, const StageControl& control,
+                               int key) {
+      uint32_t visible[kMaskWords];
+      bool any = false, all = key + kKeys <= (p.causal ? min(p.keys, warp_row + 1) : p.keys);
+#pragma unroll
+      for (int word = 0; word < kMaskWords; ++word) {
+        const uint32_t whole = low_bits(kKeys - 32 * word);
+        visible[word] = kHasKeyMask ? control.visible[word] : whole;
+        any |= visible[word] != 0, all &= visible[word] == whole;
+      }
+      if (!any || (p.causal && key >= tile_row + kWarpgroupRows)) return;
+
+      Accumulator<kKeys> scores;
+      wgmma::begin();
+#pragma unroll
+      for (int channel = 0; channel < kChannels; channel += kStepDepth) {
+        const int panel = channel / kPanelColumns, column = channel % kPanelColumns;
+        wgmma::times_transposed<T>(scores, Panel::at(queries[panel]).right(column),
+                                   Panel::at(stage.keys[panel]).right(column), channel > 0);
+      }
+      wgmma::commit();
+      wgmma::wait();
+      scores.pin();
+
+      if constexpr (kHasBias) add_bias(scores, key);
+      if (!all) hide(scores, key, visible);
+      float rescale[2];
+      softmax.update(scores, rescale);
+      Fragment weights[kKeys / kStepDepth];
+#pragma unroll
+      for (int step = 0; step < kKeys / kStepDepth; ++step) {
+        weights[step] = Fragment::of<T>([&](int i) { return scores[8 * step + i]; });
+      }
+#pragma unroll
+      for (int i = 0; i < kChannels / 2; ++i) output[i] *= rescale[output.half(i)];
+
+      output.pin();
+      wgmma::begin();
+#pragma unroll
+      for (int step = 0; step < kKeys / kStepDepth; ++step) {
+        auto values = [&](int panel) { return Panel::at(stage.values[panel]).down(step * kStepDepth); };
+        wgmma::times<T, 0, least(kChannels, kPanelColumns)>(output, weights[step], values(0));
+        if constexpr (kPanels == 2) {
+          wgmma::times<T, kPanelColumns, kChannels - kPanelColumns>(output, weights[step], values(1));
+        }
+      }
+      wgmma::commit();
+      wgmma::wait();
+      output.pin();
+    }
+
+    // Rare, so plain: left padding under a finite additive mask spreads a row evenly over every key.
+    ENCFUSE_DEVICE void average_values(const bool (&empty)[2]) {
+      const int64_t* strides = p.value_strides;
+      const T* values = static_cast<const T*>(p.values) + item.batch * strides[0] + item.head * strides[1];
+#pragma unroll 1
+      for (int key = 0; key < p.keys; ++key, values += strides[2]) {
+#pragma unroll
+        for (int i = 0; i < kHeadSize / 2; ++i) {
+          if (empty[output.half(i)]) output[i] += float(values[output.column(i)]);
+        }
+      }
+    }
+
+    ENCFUSE_DEVICE void store(uint8_t* staging) {
+      float factors[2];
+      bool empty[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float total = softmax.total(half);
+        empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean;
+        factors[half] = __frcp_rn(empty[half] ? p.keys : total);
+        if (total == 0.0f && p.empty_rows == EmptyRows::zero) factors[half] = 0.0f;
+      }
+      if ((kHasKeyMask || kHasBias) && (empty[0] || empty[1])) average_values(empty);
+
+      using Strip = Strips<kChannels>;
+      const int stride = p.heads * kHeadSize;
+      T* destination = static_cast<T*>(p.output) + (int64_t{item.batch} * p.queries + warp_row) * stride +
+                       item.head * kHeadSize;
+#pragma unroll
+      for (int strip = 0; strip < Strip::kCount; ++strip) {
+        Vector<T> vectors[Strip::kVectors];
+        Strip::transpose(strip, staging, vectors, [&](int i) { return output[i] * factors[output.half(i)]; });
+#pragma unroll
+        for (int i = 0; i < Strip::kVectors; ++i) {
+          if (warp_row + Strip::row(i) < p.queries && Strip::column(strip) < kHeadSize) {
+            vectors[i].store(destination + Strip::row(i) * stride + Strip::column(strip));
+          }
+        }
+      }
+    }
+  };
+
+  static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
+    const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
+    Cursor cursor{p.stages}, query_cursor{kQuerySlots};
+    int next_tile = warpgroup;  // counted from the first tile of the current item
+    let_successor_start();
+    wait_for_predecessor();
+
+    for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
+      const Item item(p, index);
+      // Every warpgroup visits every stage, even of an item it has no tile of, so none can lose a lap.
+      auto for_each_block = [&](bool last_visit, auto visit) {
+        Cursor at = cursor;
+        for (int block = 0; block < item.blocks; ++block, at.advance()) {
+          StageControl& control = shared.control(p, at.slot);
+          control.handoff.wait_until_full(at);
+          visit(shared.stage(at.slot), control, block * kKeys);
+          __syncwarp();
+          if (last_visit) control.handoff.release();
+        }
+        if (last_visit) cursor = at;
+      };
+
+      if (next_tile >= item.tiles) for_each_block(true, [](auto&&...) {});
+      for (; next_tile < item.tiles; next_tile += kWarpgroups, query_cursor.advance()) {
+        const int tile_row = item.first_row + next_tile * kWarpgroupRows;
+        Tile tile{p, item, tile_row, tile_row + warp_row};
+        QueryTile& queries = shared.queries[warpgroup][query_cursor.slot];
+        Handoff& handoff = shared.query_handoff(p, warpgroup, query_cursor.slot);
+        handoff.wait_until_full(query_cursor);
+        for_each_block(next_tile + kWarpgroups >= item.tiles,
+                       [&](auto&&... block) { tile.attend(queries, block...); });
+        tile.store(queries[0] + warp_row * kPanelRowBytes);
+        fence_async_proxy();
+        __syncwarp();
+        handoff.release();
+      }
+      next_tile -= item.tiles;
+    }
+  }
+
+  static ENCFUSE_DEVICE void run(const Params& p) {
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    if (threadIdx.x < kWarpgroups * kQuerySlots) shared.query_handoff(p, 0, threadIdx.x).init(1, 4);
+    if (threadIdx.x < p.stages) {
+      shared.control(p, threadIdx.x).handoff.init(kHasKeyMask ? 2 : 1, Block::kComputeWarps);
+    }
+    publish_barriers();
+    Block::run([&] { load(p, shared); }, [&](int warp) { compute(p, shared, warp); });
+  }
+};
+
+}  // namespace encfuse

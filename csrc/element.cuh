@@ -1,0 +1,137 @@
+// Element types, and 16-byte vectors of them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define ENCFUSE_DEVICE __device__ __forceinline__
+
+namespace encfuse {
+
+using f16 = __half;
+using bf16 = __nv_bfloat16;
+using f32 = float;
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr float kLog2E = 1.4426950408889634f;
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+__host__ __device__ constexpr int least(int a, int b) { return a < b ? a : b; }
+
+ENCFUSE_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// The shuffle tells the compiler that the value is uniform, which frees vector registers.
+ENCFUSE_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+// Two 16-bit elements in one register.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+
+template <class T>
+ENCFUSE_DEVICE uint32_t pack(float low, float high) {
+  Pair<T> pair;
+  if constexpr (std::is_same_v<T, f16>) {
+    pair = __floats2half2_rn(low, high);
+  } else {
+    pair = __floats2bfloat162_rn(low, high);
+  }
+  return reinterpret_cast<uint32_t&>(pair);
+}
+
+template <class T>
+ENCFUSE_DEVICE float2 unpack(uint32_t bits) {
+  if constexpr (std::is_same_v<T, f16>) {
+    return __half22float2(reinterpret_cast<__half2&>(bits));
+  } else {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+  }
+}
+
+// Eight neighbouring elements: the unit of every global access that can be aligned.
+template <class T>
+struct Vector {
+  static constexpr int kSize = 8;
+  static constexpr int kWords = kSize * sizeof(T) / 4;
+  uint32_t words[kWords];
+
+  static ENCFUSE_DEVICE Vector load(const void* address) {
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i) {
+      const uint4 part = static_cast<const uint4*>(address)[i];
+      vector.words[4 * i] = part.x, vector.words[4 * i + 1] = part.y;
+      vector.words[4 * i + 2] = part.z, vector.words[4 * i + 3] = part.w;
+    }
+    return vector;
+  }
+
+  ENCFUSE_DEVICE void store(void* address) const {
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i) {
+      static_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    }
+  }
+
+  // Rounds `element(0)` to `element(7)`.
+  template <class Element>
+  static ENCFUSE_DEVICE Vector of(Element element) {
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        vector.words[i] = __float_as_uint(element(i));
+      } else {
+        vector.words[i] = pack<T>(element(2 * i), element(2 * i + 1));
+      }
+    }
+    return vector;
+  }
+
+  ENCFUSE_DEVICE float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      const float2 pair = unpack<T>(words[i / 2]);
+      return i % 2 ? pair.y : pair.x;
+    }
+  }
+
+  ENCFUSE_DEVICE Vector operator+(const Vector& other) const {
+    if constexpr (sizeof(T) == 4) {
+      return of([&](int i) { return (*this)[i] + other[i]; });
+    } else {
+      Vector sum;
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        const Pair<T> pair = __hadd2(reinterpret_cast<const Pair<T>&>(words[i]),
+                                     reinterpret_cast<const Pair<T>&>(other.words[i]));
+        sum.words[i] = reinterpret_cast<const uint32_t&>(pair);
+      }
+      return sum;
+    }
+  }
+};
+
+// Reductions over groups of `kLanes` neighbouring lanes; every lane of a group gets the result.
+template <int kLanes>
+ENCFUSE_DEVICE float lanes_sum(float value) {
+#pragma unroll
+  for (int offset = kLanes / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
+  return value;
+}
+
+template <int kLanes>
+ENCFUSE_DEVICE float lanes_max(float value) {
+#pragma unroll
+  for (int offset = kLanes / 2; offset > 0; offset /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
+  }
+  return value;
+}
+
+}  // namespace encfuse

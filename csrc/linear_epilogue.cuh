@@ -1,0 +1,164 @@
+// What a matrix product's sums start from and where they go. Nothing here knows the main loop.
+#pragma once
+
+#include "activation.cuh"
+#include "dependent_launch.cuh"
+#include "pipeline.cuh"
+#include "staging.cuh"
+
+namespace encfuse {
+
+constexpr int kMaxProducts = 3;
+
+struct LinearParams {
+  TensorMap input;
+  TensorMap weights[kMaxProducts];
+  const void* biases[kMaxProducts];  // each may be null
+  void* outputs[kMaxProducts];
+  const void* residual;
+  int rows, columns, depth, products;
+  int tile_rows, tiles, splits, panels_per_split, stages;
+  int weights_are_ready;  // no kernel still in flight writes them
+};
+
+struct LinearTile {
+  int row, column, product, split, first_panel, panels;
+};
+
+// The part of a tile that one warp holds: 16 rows of each slab.
+template <class T, int kColumns, int kSlabs>
+struct WarpTile {
+  using Sums = Accumulator<kColumns>[kSlabs];
+  const T* bias;
+  int rows, columns;  // that lie inside the tile and the output
+  int stride;
+  int64_t origin;
+
+  ENCFUSE_DEVICE WarpTile(const LinearParams& p, const LinearTile& t, int warp_row)
+      : bias(t.split == 0 ? static_cast<const T*>(p.biases[t.product]) : nullptr),
+        rows(min(p.tile_rows, p.rows - t.row) - warp_row),
+        columns(min(kColumns, p.columns - t.column)),
+        stride(p.columns),
+        origin((int64_t{t.split} * p.rows + t.row + warp_row) * p.columns + t.column) {
+    if (bias) bias += t.column;
+  }
+
+  ENCFUSE_DEVICE bool holds(int row, int column) const { return row < rows && column < columns; }
+
+  // Starting from the bias keeps its load and its addition out of the epilogue.
+  ENCFUSE_DEVICE void start(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 4) {
+      const int column = sums[0].column(i);
+      const bool biased = bias && column < columns;
+      const float2 pair = unpack<T>(biased ? *reinterpret_cast<const uint32_t*>(bias + column) : 0);
+      for (auto& slab : sums) slab[i] = slab[i + 2] = pair.x, slab[i + 1] = slab[i + 3] = pair.y;
+    }
+  }
+};
+
+struct BiasedEpilogue {
+  static ENCFUSE_DEVICE void prefetch(const LinearParams& p, const LinearTile& t, int tile_columns) {
+    const int column = t.column + lane_index() * 16;
+    if (p.biases[t.product] && column < min(p.columns, t.column + tile_columns)) {
+      encfuse::prefetch(static_cast<const uint16_t*>(p.biases[t.product]) + column);
+    }
+  }
+};
+
+// output = activation(sums) + residual, rounded before the addition as PyTorch rounds it.
+template <Activation kActivation, bool kResidual>
+struct Finished : BiasedEpilogue {
+  template <class T, int kColumns, int kSlabs, int kRegisters>
+  struct Warp : WarpTile<T, kColumns, kSlabs> {
+    using Base = WarpTile<T, kColumns, kSlabs>;
+    using Strip = Strips<kColumns>;
+    static constexpr int kStrips = kSlabs * Strip::kCount;
+    // As much of the residual as registers allow is loaded before the main loop; the rest waits in L2.
+    static constexpr int kSpareRegisters = kRegisters - kSlabs * kColumns / 2 - 40;
+    static constexpr int kAhead = kSpareRegisters < 32 ? 1 : least(kStrips, kSpareRegisters / 16);
+
+    T* output;
+    const T* residual;
+    Vector<T> ahead[kAhead][Strip::kVectors];
+
+    ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
+        : Base(p, t, warp_row),
+          output(static_cast<T*>(p.outputs[t.product]) + this->origin),
+          residual(static_cast<const T*>(p.residual) + this->origin) {}
+
+    // Calls `access(vector, offset)` for each vector of a strip that lies inside the output.
+    template <class Access>
+    ENCFUSE_DEVICE void for_each_vector(int strip, Access access) const {
+#pragma unroll
+      for (int vector = 0; vector < Strip::kVectors; ++vector) {
+        const int row = strip / Strip::kCount * kWarpgroupRows + Strip::row(vector);
+        const int column = Strip::column(strip % Strip::kCount);
+        if (this->holds(row, column)) access(vector, row * this->stride + column);
+      }
+    }
+
+    ENCFUSE_DEVICE void load_residual(int strip) {
+      for (auto& vector : ahead[strip % kAhead]) vector = {};
+      for_each_vector(strip,
+                      [&](int i, int at) { ahead[strip % kAhead][i] = Vector<T>::load(residual + at); });
+    }
+
+    ENCFUSE_DEVICE void start(typename Base::Sums& sums) {
+      Base::start(sums);
+      if constexpr (kResidual) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          if (strip < kAhead) {
+            load_residual(strip);
+          } else {
+            for_each_vector(strip, [&](int, int at) { encfuse::prefetch(residual + at); });
+          }
+        }
+      }
+    }
+
+    ENCFUSE_DEVICE void finish(const typename Base::Sums& sums, uint8_t* staging) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        Vector<T> vectors[Strip::kVectors];
+        Strip::transpose(strip % Strip::kCount, staging, vectors,
+                         [&](int i) { return activate<kActivation, T>(sums[strip / Strip::kCount][i]); });
+        if constexpr (kResidual) {
+#pragma unroll
+          for (int i = 0; i < Strip::kVectors; ++i) vectors[i] = vectors[i] + ahead[strip % kAhead][i];
+          if (strip + kAhead < kStrips) load_residual(strip + kAhead);
+        }
+        for_each_vector(strip, [&](int i, int at) { vectors[i].store(output + at); });
+      }
+    }
+  };
+};
+
+// output[split] = sums in fp32, for the row kernel to add up. Four lanes fill a sector, so nothing is staged.
+struct Partial : BiasedEpilogue {
+  template <class T, int kColumns, int kSlabs, int kRegisters>
+  struct Warp : WarpTile<T, kColumns, kSlabs> {
+    using Base = WarpTile<T, kColumns, kSlabs>;
+    float* output;
+
+    ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
+        : Base(p, t, warp_row), output(static_cast<float*>(p.outputs[0]) + this->origin) {}
+
+    ENCFUSE_DEVICE void finish(const typename Base::Sums& sums, uint8_t*) const {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; i += 2) {
+          const int row = slab * kWarpgroupRows + sums[slab].row(i), column = sums[slab].column(i);
+          if (this->holds(row, column)) {
+            *reinterpret_cast<float2*>(output + row * this->stride + column) = {sums[slab][i],
+                                                                                sums[slab][i + 1]};
+          }
+        }
+      }
+    }
+  };
+};
+
+}  // namespace encfuse

@@ -1,0 +1,6 @@
+"""A `torch.compile` backend that runs stock encoders on fused CUDA kernels."""
+
+from encfuse import ops
+from encfuse.report import Report, explain
+
+__all__ = ["Report", "explain", "ops"]

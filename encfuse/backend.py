@@ -1,0 +1,129 @@
+"""The `torch.compile` backend."""
+
+import functools
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import list_mode_options
+from torch._inductor.compile_fx import compile_fx
+from torch.fx import Graph, GraphModule, Interpreter
+
+from encfuse import analysis, passes
+from encfuse.ops import build, driver
+from encfuse.ops.kernel import Kernel
+from encfuse.ops.op import OPS
+from encfuse.options import Options
+from encfuse.passes.freeze import NEEDS_GRADIENTS
+from encfuse.passes.nodes import LEFT_BECAUSE, tensors_in, value
+from encfuse.passes.spellings import spelling_name
+from encfuse.replay import Replay
+from encfuse.weights import Weights
+
+_log = logging.getLogger("encfuse")
+
+_INDUCTOR_SETTINGS = {
+    "triton.cudagraphs": False,  # they overwrite earlier outputs
+    "freezing": False,  # it ignores later changes to the weights
+    "size_asserts": False,  # `Weights` checks the same in one call
+    "alignment_asserts": False,
+}
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Inductor's caches hold the layouts that our ops promised, so a change to the ops must miss them."""
+    sources = sorted((Path(__file__).parent / "ops").glob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def _bare_copy(graph: Graph) -> Graph:
+    """Dynamo's notes on a node would keep the model alive."""
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    for node in copy.nodes:
+        node.meta = {}
+    return copy
+
+
+def _warn_of_gradients(graph: Graph) -> None:
+    if any(
+        node.meta.get(LEFT_BECAUSE) == NEEDS_GRADIENTS and spelling_name(node) == "linear"
+        for node in graph.nodes
+    ):
+        warnings.warn(
+            "encfuse leaves layers that need gradients to Inductor. For inference, call the model under "
+            "torch.no_grad().",
+            stacklevel=1,
+        )
+
+
+def _bind_ops(graph: Graph) -> set[Kernel]:
+    """Point ops on devices without kernels at their references, and return the kernels that the rest need."""
+    kernels: set[Kernel] = set()
+    for node, call in zip([x for x in graph.nodes if x.target in OPS], analysis.op_calls(graph), strict=True):
+        if driver.has_kernels(next(call.tensors()).device):
+            kernels |= call.kernels()
+        else:
+            node.target = _reference(node.target)
+    return kernels
+
+
+@functools.cache
+def _reference(overload: Any) -> Callable[..., Any]:
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        return OPS[overload].run_reference(*args, **kwargs)
+
+    reference.__name__ = f"{OPS[overload].name}_reference"
+    return reference
+
+
+def _can_replay(graph: Graph, options: Options) -> bool:
+    outputs = tensors_in(value(graph.output_node().args))
+    if not options.cuda_graphs or not outputs or not outputs[0].is_cuda or torch.version.cuda is None:
+        return False
+    if obstacle := analysis.replay_obstacle(graph):
+        _log.info("launching a graph directly: %s", obstacle)
+    return obstacle is None
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    settings = Options.parse(options)
+    graph, original = module.graph, _bare_copy(module.graph)
+    attributes = GraphModule(module, original) if original.find_nodes(op="get_attr") else torch.nn.Module()
+    weights = Weights(module, example_inputs)
+
+    passes.rewrite(graph)
+    _warn_of_gradients(graph)
+    replay = (
+        Replay(graph, weights.indices, settings.graph_memory_mb * 2**20)
+        if _can_replay(graph, settings)
+        else None
+    )
+    kernels = _bind_ops(graph)
+    module.recompile()
+
+    cache_tag = torch.compiler.config.cache_key_tag + _source_digest()
+    with ThreadPoolExecutor(1) as builder, torch.compiler.config.patch(cache_key_tag=cache_tag):
+        built = builder.submit(build.build, kernels)
+        patches = {**list_mode_options(mode or "default"), **_INDUCTOR_SETTINGS}
+        compiled: Any = compile_fx(module, list(example_inputs), config_patches=patches)
+        built.result()
+
+    def run(*args: Any) -> Any:
+        current = weights.of(args)
+        if not weights.are_as_traced(current):
+            return Interpreter(attributes, graph=original).run(*args)
+        return replay(compiled, args, current) if replay else compiled(*args)
+
+    return run

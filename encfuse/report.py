@@ -1,0 +1,81 @@
+"""`explain`: what an H100 would run for a call."""
+
+import types
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from encfuse import analysis, passes
+from encfuse.passes.freeze import target_name
+from encfuse.passes.nodes import LEFT_BECAUSE, module_path
+
+
+class Unfused(NamedTuple):
+    module: str
+    operator: str
+    reason: str
+
+
+@dataclass
+class Report:
+    ops: Counter[str] = field(default_factory=Counter)
+    unfused: list[Unfused] = field(default_factory=list)
+    not_replayed: list[str] = field(default_factory=list)
+    """For each graph that is launched directly and not as a CUDA graph, the reason."""
+    graphs: int = 0
+    fused_flops: int = 0
+    unfused_flops: int = 0
+
+    @property
+    def coverage(self) -> float:
+        """The share of matrix product, convolution and attention FLOPs that runs inside encfuse ops."""
+        return self.fused_flops / max(self.fused_flops + self.unfused_flops, 1)
+
+    def _add(self, graph: Graph) -> None:
+        self.graphs += 1
+        for call in analysis.op_calls(graph):
+            self.ops[call.name] += 1
+            self.fused_flops += int(call.flops())
+        for node in analysis.leftovers(graph):
+            self.unfused_flops += int(analysis.work_of(node).flops)
+            reason = node.meta.get(LEFT_BECAUSE, "no rule matches it")
+            self.unfused.append(Unfused(module_path(node), target_name(node), reason))
+        if obstacle := analysis.replay_obstacle(graph):
+            self.not_replayed.append(obstacle)
+
+    def __str__(self) -> str:
+        fused = ", ".join(f"{name} x{calls}" for name, calls in self.ops.most_common())
+        lines = [f"coverage {self.coverage:.1%}", f"fused: {fused or 'nothing'}"]
+        for reason in dict.fromkeys(left.reason for left in self.unfused):
+            operators = Counter(left.operator for left in self.unfused if left.reason == reason)
+            listed = ", ".join(f"{name} x{calls}" for name, calls in operators.most_common())
+            lines.append(f"left to Inductor ({reason}): {listed}")
+        lines += [f"a graph is not replayed: {reason}" for reason in dict.fromkeys(self.not_replayed)]
+        return "\n".join(lines)
+
+
+def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Call the model once, uncompiled and without gradients, and report what encfuse would make of the call."""
+    report = Report()
+
+    def backend(module: GraphModule, _inputs: Any) -> Callable[..., Any]:
+        graph = Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        passes.rewrite(graph)
+        report._add(graph)
+        return module.forward
+
+    # Dynamo keeps its compilations on the code object, and stops at eight; a copy leaves the user's alone.
+    call = types.FunctionType(_call.__code__.replace(), globals())
+    unlimited = torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16)
+    with torch.no_grad(), unlimited:
+        torch.compile(call, backend=backend, dynamic=False)(getattr(model, "_orig_mod", model), args, kwargs)
+    return report

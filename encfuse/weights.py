@@ -1,0 +1,68 @@
+"""Check, on every call, that the weights are still laid out as they were traced.
+
+Dynamo skips its guards on a module's parameters while the module's dictionary is unchanged, and
+`model.bfloat16()` leaves it unchanged. Turning that off would double the cost of its guards.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx import GraphModule
+
+from encfuse.analysis import is_weight
+
+
+def selector(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Like `operator.itemgetter`, and always returns a tuple."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return lambda items: tuple(items[index] for index in indices)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+class _Trace:
+    is_current = True
+
+
+class Weights:
+    """The weights among a graph's inputs. Must be made while Dynamo compiles the graph."""
+
+    def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.indices = [index for index, node in enumerate(inputs) if is_weight(node)]
+        self._select = selector(self.indices)
+        self._held = (*module.parameters(), *module.buffers())  # under freezing, Dynamo passes no weights
+        self._layouts = [_layout(weight) for weight in self.of(example_inputs)]
+        self._fast_check: Callable[..., bool] = lambda *_: False
+
+        # One weight of each kind, such as the first layer's, sends a change of dtype to a new trace at once.
+        sources = (getattr(inputs[index], "_dynamo_source", None) for index in reversed(self.indices))
+        for source in {re.sub(r"\d+", "", str(source)): source for source in sources if source}.values():
+            install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.EQUALS_MATCH))
+        self._trace = _Trace()
+        name = InstructionTranslator.current_tx().output.install_global("__encfuse_trace", self._trace)
+        install_guard(AttrSource(GlobalSource(name), "is_current").make_guard(GuardBuilder.CONSTANT_MATCH))
+
+    def of(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+        return self._select(args) + self._held
+
+    def are_as_traced(self, weights: tuple[Tensor, ...]) -> bool:
+        """If they are not, the next call is traced anew."""
+        if self._fast_check(*weights):
+            return True
+        if [_layout(weight) for weight in weights] != self._layouts:
+            self._trace.is_current = False
+            return False
+        # The fast check also compares the thread's dispatch state, so it is made from a real call.
+        self._fast_check = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return True

@@ -1,0 +1,177 @@
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from encfuse.ops import attention_tiles, checks, driver
+from encfuse.ops.kernel import Float, Int, Kernel, Long, Pointer, TensorMap, instance, parameters
+from encfuse.ops.layout import aligned_rows, is_symbolic
+from encfuse.ops.op import Op, register
+
+EMPTY_ROWS = ("zero", "mean", "nan")
+KEY_MASK_TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
+MAX_HEAD_SIZE = 128
+
+_Params = parameters(
+    query=TensorMap,
+    key=TensorMap,
+    value=TensorMap,
+    output=Pointer,
+    key_mask=Pointer,
+    bias=Pointer,
+    values=Pointer,
+    key_mask_strides=Long * 2,
+    bias_strides=Long * 4,
+    value_strides=Long * 3,
+    heads=Int,
+    queries=Int,
+    keys=Int,
+    items=Int,
+    group_tiles=Int,
+    stages=Int,
+    causal=Int,
+    empty_rows=Int,
+    scale=Float,
+)
+
+
+@functools.cache
+def _specialise(
+    dtype: torch.dtype,
+    head_size: int,
+    tiling: attention_tiles.Tiling,
+    key_mask: torch.dtype | None,
+    bias: torch.dtype | None,
+) -> Kernel:
+    sizes = (head_size, tiling.keys, tiling.warpgroups, tiling.blocks_per_sm)
+    return Kernel("attention.cuh", instance("Attention", dtype, *sizes, key_mask, bias), _Params)
+
+
+@dataclass
+class Attention(Op[Tensor]):
+    """`softmax(scale * query @ key.T + bias) @ value`, on tensors of shape (batch, heads, length, head size).
+
+    `scale` defaults to `head size ** -0.5`. `causal` hides later keys, and `key_mask` (batch, keys) those at
+    which it is zero. A query that is left with no key returns what `empty_rows` names: "zero", the "mean" of
+    all values, or "nan". The result's heads are adjacent in memory, as an output projection wants them.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float | None = None
+    causal: bool = False
+    key_mask: Tensor | None = None
+    bias: Tensor | None = None
+    empty_rows: str = "zero"
+
+    def _scores_shape(self) -> tuple[int, int, int, int]:
+        batch, heads, queries, _ = self.query.shape
+        return batch, heads, queries, self.key.shape[2]
+
+    def check(self) -> None:
+        checks.floating("query", self.query)
+        checks.dimensions("query", self.query, "batch", "heads", "queries", "head size")
+        checks.dimensions("key", self.key, "batch", "heads", "keys", "head size")
+        batch, heads, _, keys = self._scores_shape()
+        checks.operand("key", self.key, (batch, heads, keys, self.query.shape[3]), self.query)
+        checks.operand("value", self.value, self.key.shape, self.query)
+        checks.additive("bias", self.bias, self._scores_shape(), self.query)
+        checks.one_of("empty_rows", self.empty_rows, EMPTY_ROWS)
+        if self.key_mask is not None:
+            if self.key_mask.dtype not in KEY_MASK_TYPES:
+                raise TypeError(f"`key_mask` must be one of {KEY_MASK_TYPES}, not {self.key_mask.dtype}")
+            checks.on_device("key_mask", self.key_mask, self.query)
+            checks.has_shape("key_mask", self.key_mask, (batch, keys))
+
+    def check_kernel(self) -> None:
+        checks.kernel_dtype("query", self.query)
+        checks.kernel_width("the head size of `query`", self.query.shape[3], MAX_HEAD_SIZE)
+        checks.kernel_rows("query", math.prod(self.query.shape[:3]))
+        checks.kernel_rows("key", self.key.shape[2])
+        if self.key.shape[2] == 0 and self.query.numel() > 0:
+            raise checks.Unsupported("`key` is empty; the kernel needs at least one key")
+        if self.scale is not None and not 0 < self.scale < math.inf:
+            raise checks.Unsupported(f"`scale` is {self.scale}; the kernel takes positive scales")
+
+    def allocate(self) -> Tensor:
+        query = self.query
+        return torch.empty_permuted(query.shape, (0, 2, 1, 3), dtype=query.dtype, device=query.device)
+
+    def _additive_mask(self) -> Tensor | None:
+        if self.key_mask is None and self.bias is None:
+            return None
+        _, _, queries, keys = self._scores_shape()
+        mask = self.query.new_zeros(1, 1, queries, keys)
+        if self.causal:
+            mask = mask + torch.full_like(mask, -math.inf).triu(1)
+        if self.bias is not None:
+            mask = mask + self.bias
+        if self.key_mask is not None:
+            mask = torch.where(self.key_mask[:, None, None, :] != 0, mask, -math.inf)
+        return mask
+
+    def reference(self) -> Tensor:
+        mask = self._additive_mask()
+        if mask is None:
+            output = F.scaled_dot_product_attention(
+                self.query, self.key, self.value, is_causal=self.causal, scale=self.scale
+            )
+        else:
+            empty = (mask == -math.inf).all(-1, keepdim=True)
+            query, key, value = (x.to(mask.dtype) for x in (self.query, self.key, self.value))
+            output = F.scaled_dot_product_attention(
+                query, key, value, mask.masked_fill(empty, 0), scale=self.scale
+            )
+            if self.empty_rows == "mean":
+                output = torch.where(empty, value.mean(2, keepdim=True), output)
+            else:
+                output = output.masked_fill(empty, 0 if self.empty_rows == "zero" else math.nan)
+        return output.to(self.query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+
+    def flops(self) -> int:
+        return 4 * self.query.numel() * self.key.shape[2]
+
+    def _plan(self) -> attention_tiles.Plan:
+        batch, heads, queries, keys = self._scores_shape()
+        multiprocessors = driver.multiprocessors(self.query.device)
+        return attention_tiles.choose(batch * heads, queries, keys, self.query.shape[3], multiprocessors)
+
+    def _kernel(self, tiling: attention_tiles.Tiling) -> Kernel:
+        key_mask, bias = (None if mask is None else mask.dtype for mask in (self.key_mask, self.bias))
+        return _specialise(self.query.dtype, int(self.query.shape[3]), tiling, key_mask, bias)
+
+    def kernels(self) -> set[Kernel]:
+        if is_symbolic(*self.query.shape, self.key.shape[2]):
+            return set(map(self._kernel, attention_tiles.menu(int(self.query.shape[3]))))
+        return {self._kernel(self._plan().tiling)} if self.query.numel() else set()
+
+    def launch(self, outputs: Tensor) -> None:
+        plan = self._plan()
+        query, key, value = map(aligned_rows, (self.query, self.key, self.value))
+        _, heads, queries, keys = shape = self._scores_shape()
+        params = _Params(
+            driver.panel_map(query, attention_tiles.QUERY_ROWS),
+            driver.panel_map(key, plan.tiling.keys),
+            driver.panel_map(value, plan.tiling.keys),
+            *map(driver.address, (outputs, self.key_mask, self.bias, value)),
+            key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),
+            bias_strides=() if self.bias is None else self.bias.expand(shape).stride(),
+            value_strides=value.stride()[:3],
+            heads=heads,
+            queries=queries,
+            keys=keys,
+            items=plan.items,
+            group_tiles=plan.group_tiles,
+            stages=plan.stages,
+            causal=self.causal,
+            empty_rows=EMPTY_ROWS.index(self.empty_rows),
+            scale=query.shape[3] ** -0.5 if self.scale is None else self.scale,
+        )
+        driver.launch(self._kernel(plan.tiling), params, query.device, plan.blocks, plan.shared_bytes)
+
+
+attention = register(Attention)

@@ -1,0 +1,82 @@
+"""Argument checks whose messages name the argument."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOAT_TYPES = (*HALF_TYPES, torch.float32)
+MAX_ROWS = 2**31 - 2**16  # kernels count rows in 32 bits, and round them up to tiles
+
+
+class Unsupported(ValueError):
+    """The call is well formed, and no kernel takes it."""
+
+
+def floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
+    if not tensor.is_floating_point():
+        raise TypeError(f"`{name}` must be a floating-point tensor, not {tensor.dtype}")
+    if tensor.dim() < min_dims:
+        raise ValueError(
+            f"`{name}` must have at least {min_dims} dimensions, not shape {tuple(tensor.shape)}"
+        )
+
+
+def dimensions(name: str, tensor: Tensor, *meanings: str) -> None:
+    if tensor.dim() != len(meanings):
+        raise ValueError(f"`{name}` must have shape ({', '.join(meanings)}), not {tuple(tensor.shape)}")
+
+
+def on_device(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.device != like.device:
+        raise ValueError(f"`{name}` must be on {like.device}, not on {tensor.device}")
+
+
+def has_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"`{name}` must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def operand(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
+    """If the tensor is given, it has this shape, and the dtype and device of `like`."""
+    if tensor is None:
+        return
+    if tensor.dtype != like.dtype:
+        raise TypeError(f"`{name}` must be {like.dtype}, not {tensor.dtype}")
+    on_device(name, tensor, like)
+    has_shape(name, tensor, shape)
+
+
+def additive(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
+    """If the tensor is given, it broadcasts to this shape, in fp32 or in the dtype of `like`."""
+    if tensor is None:
+        return
+    if tensor.dtype not in (like.dtype, torch.float32):
+        raise TypeError(f"`{name}` is added, so it must be {like.dtype} or torch.float32, not {tensor.dtype}")
+    on_device(name, tensor, like)
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all(size == 1 or size == wanted for size, wanted in sizes):
+        raise ValueError(f"`{name}` must broadcast to {tuple(shape)}, and has shape {tuple(tensor.shape)}")
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def kernel_dtype(name: str, tensor: Tensor, dtypes: Collection[torch.dtype] = HALF_TYPES) -> None:
+    if tensor.dtype not in dtypes:
+        raise Unsupported(f"`{name}` is {tensor.dtype}; the kernel takes {', '.join(map(str, dtypes))}")
+
+
+def kernel_width(what: str, width: int, limit: int = 2**20) -> None:
+    if not isinstance(width, int):
+        width = int(width)  # kernels are chosen by width, so a symbolic one is fixed, with a guard
+    if width % 8 or not 0 < width <= limit:
+        raise Unsupported(f"{what} is {width}; the kernel takes multiples of 8 up to {limit}")
+
+
+def kernel_rows(name: str, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise Unsupported(f"`{name}` has {rows} rows; the kernel takes up to {MAX_ROWS}")

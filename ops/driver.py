@@ -1,0 +1,155 @@
+"""Load and launch kernels through the CUDA driver."""
+
+import contextvars
+import ctypes
+import functools
+import warnings
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+
+from encfuse.ops import build
+from encfuse.ops.kernel import Kernel, TensorMap
+
+SHARED_BYTES_PER_SM = 228 * 1024
+_RESERVED_SHARED_BYTES = 1024  # by the system, for each block
+_H100_MULTIPROCESSORS = 132
+
+PANEL_ROW_BYTES = 128
+PANEL_COLUMNS = 64
+
+constant_addresses: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
+    "constant_addresses", default=frozenset()
+)
+"""Tensors that no kernel in flight can be writing, so that they may be read before the dependency wait."""
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Call a driver function, and return its first result if it has one."""
+    status, *results = function(*arguments)
+    if status:
+        raise DriverError(f"{function.__name__} failed: {status.name}")
+    return results[0] if results else None
+
+
+def shared_bytes_per_block(blocks_per_sm: int) -> int:
+    return SHARED_BYTES_PER_SM // blocks_per_sm - _RESERVED_SHARED_BYTES
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether our kernels run on a device. For a GPU on which they do not, warns once."""
+    if device.type != "cuda":
+        return False
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        reason = f"its kernels need a Hopper GPU (H100, H200), and {device} is a {torch.cuda.get_device_name(device)}"
+    elif build.find_nvcc() is None:
+        reason = "nvcc was not found; install the CUDA toolkit, or `pip install 'cuda-toolkit[nvcc,cccl]'`"
+    else:
+        return True
+    warnings.warn(f"encfuse falls back to PyTorch's kernels: {reason}.", stacklevel=1)
+    return False
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """Without a GPU, kernels are chosen as for an H100."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return _H100_MULTIPROCESSORS
+
+
+@functools.cache
+def context(device_index: int) -> Any:
+    return call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, device_index))
+
+
+class OnDevice:
+    """Makes a device current for the driver, also in a thread that has never used CUDA."""
+
+    def __init__(self, device_index: int) -> None:
+        self._context = context(device_index)
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+
+def current_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+@functools.cache
+def _load(kernel: Kernel, device_index: int) -> tuple[Any, int]:
+    """Return the function, and its threads per block."""
+    module = call(cu.cuModuleLoadData, build.cubin(kernel))
+    function = call(cu.cuModuleGetFunction, module, kernel.name.encode())
+    attribute = cu.CUfunction_attribute
+    static = call(cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    dynamic = shared_bytes_per_block(1) - static
+    call(cu.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
+    # Kernels overlap on a multiprocessor only if they agree on how it splits its L1 from its shared memory.
+    call(cu.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+    return function, call(cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    dependent = cu.CUlaunchAttribute()
+    dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    dependent.value.programmaticStreamSerializationAllowed = 1
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = cu.CUstream(stream)
+    config.attrs, config.numAttrs = [dependent], 1
+    return config
+
+
+def launch(
+    kernel: Kernel, params: ctypes.Structure, device: torch.device, blocks: int, shared_bytes: int = 0
+) -> None:
+    """Launch on PyTorch's current stream. The device must be current: see `OnDevice`."""
+    function, threads = _load(kernel, device.index)
+    config = _configuration(blocks, threads, shared_bytes, current_stream(device.index))
+    argument = ctypes.c_void_p(ctypes.addressof(params))
+    call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(argument), 0)
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> Any:
+    rank = len(shape)
+    # The stride of a dimension of one element is arbitrary in PyTorch, and must be aligned here.
+    byte_strides = [2 * stride if size > 1 else 16 for size, stride in zip(shape, strides, strict=True)]
+    encoded = call(
+        cu.cuTensorMapEncodeTiled,
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        rank,
+        start,
+        [cu.cuuint64_t(size) for size in reversed(shape)],
+        [cu.cuuint64_t(stride) for stride in reversed(byte_strides[:-1])],
+        [cu.cuuint32_t(size) for size in (PANEL_COLUMNS, box_rows, 1, 1, 1)[:rank]],
+        [cu.cuuint32_t(1)] * rank,
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+
+
+def panel_map(tensor: torch.Tensor, box_rows: int) -> Any:
+    """The tensor map that loads panels of `box_rows` rows. It holds an address, and no data."""
+    return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows)

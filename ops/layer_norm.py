@@ -1,0 +1,45 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from encfuse.ops import checks, rows
+from encfuse.ops.kernel import Kernel
+from encfuse.ops.layout import matrix, row_count
+from encfuse.ops.op import Op, register
+
+
+@dataclass
+class LayerNorm(Op[Tensor]):
+    """Layer norm over the last dimension."""
+
+    input: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+
+    def _norm(self) -> rows.Norm:
+        return rows.Norm(self.weight, self.bias, self.eps)
+
+    def check(self) -> None:
+        checks.floating("input", self.input, min_dims=1)
+        self._norm().check("", self.input.shape[-1], self.input)
+
+    def check_kernel(self) -> None:
+        checks.kernel_dtype("input", self.input)
+        checks.kernel_width("the width of `input`", self.input.shape[-1], rows.MAX_WIDTH)
+        checks.kernel_rows("input", row_count(self.input))
+
+    def allocate(self) -> Tensor:
+        return self.input.new_empty(self.input.shape)
+
+    def reference(self) -> Tensor:
+        return self._norm().reference(self.input).contiguous()
+
+    def kernels(self) -> set[Kernel]:
+        return rows.norm_kernels(self.input.dtype, row_count(self.input), self.input.shape[-1])
+
+    def launch(self, outputs: Tensor) -> None:
+        rows.normalise(matrix(self.input), self._norm(), outputs)
+
+
+layer_norm = register(LayerNorm)

@@ -1,0 +1,51 @@
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from encfuse.ops import checks, product
+from encfuse.ops.kernel import Kernel
+from encfuse.ops.op import Op, register
+
+
+@dataclass
+class Linear(Op[Tensor]):
+    """`activation(input @ weight.T + bias) + residual`.
+
+    `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu".
+    """
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    activation: str = "none"
+    residual: Tensor | None = None
+
+    def check(self) -> None:
+        product.check_operands(self.input, self.weight, self.bias, self.residual)
+        checks.one_of("activation", self.activation, product.ACTIVATIONS)
+
+    def check_kernel(self) -> None:
+        product.check_kernel(self.input, self.weight)
+
+    def allocate(self) -> Tensor:
+        return self.input.new_empty(product.output_shape(self.input, self.weight))
+
+    def reference(self) -> Tensor:
+        output = product.ACTIVATIONS[self.activation](F.linear(self.input, self.weight, self.bias))
+        return (output if self.residual is None else output + self.residual).contiguous()
+
+    def flops(self) -> int:
+        return product.flops(self.input, self.weight)
+
+    def _product(self) -> product.Product:
+        return product.Product.of(self.input, [self.weight], self.activation, self.residual is not None)
+
+    def kernels(self) -> set[Kernel]:
+        return self._product().kernels()
+
+    def launch(self, outputs: Tensor) -> None:
+        self._product().launch(self.input, [self.weight], [self.bias], [outputs], self.residual)
+
+
+linear = register(Linear)

@@ -1,0 +1,41 @@
+"""`q, k, v = linear(x, wq), linear(x, wk), linear(x, wv)` -> `parallel_linear(x, [wq, wk, wv])`."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from encfuse.ops.linear import Linear
+from encfuse.ops.parallel_linear import ParallelLinear
+from encfuse.ops.product import MAX_PRODUCTS
+from encfuse.passes.nodes import same_sizes, value
+from encfuse.passes.rewriter import Rewriter
+from encfuse.passes.spellings import match_op
+
+
+def _plain_linear(node: Node) -> dict[str, Any] | None:
+    linear = match_op(node, Linear)
+    return linear if linear and linear["activation"] == "none" and linear["residual"] is None else None
+
+
+def fuse_parallel_linear(node: Node, rewriter: Rewriter) -> None:
+    if not (first := _plain_linear(node)):
+        return
+    siblings = [
+        (reader, linear)
+        for reader in sorted(first["input"].users)
+        if reader >= node
+        and (linear := _plain_linear(reader))
+        and linear["input"] is first["input"]
+        and same_sizes(value(linear["weight"]).shape, value(first["weight"]).shape)
+    ][:MAX_PRODUCTS]
+    if len(siblings) < 2:
+        return
+    results = rewriter.emit(
+        ParallelLinear,
+        input=first["input"],
+        weights=[linear["weight"] for _, linear in siblings],
+        biases=[linear["bias"] for _, linear in siblings],
+    )
+    picks = [rewriter.pick(results, index) for index in range(len(siblings))]
+    for (reader, _), pick in zip(siblings, picks, strict=True):
+        rewriter.replace(reader, pick)

@@ -1,0 +1,133 @@
+"""Edit a graph. Every edit keeps the shape, dtype and strides of the value that it replaces."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from encfuse.ops.op import OPS, Op
+from encfuse.passes import spellings
+from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, evaluate, same_layout, value
+
+GRAD_ENABLED = "encfuse_grad_enabled"
+_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GRAD_ENABLED)
+_IMPURE = ("dropout", "scaled_dot_product_attention", "embedding")  # may draw random numbers, or write
+
+
+class Decline(Exception):
+    """A pattern was found and cannot be rewritten. The message tells the user why."""
+
+
+class Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._cursor: Node = next(iter(graph.nodes))
+        self._created: list[Node] = []
+        self._shared: dict[Any, Node] = {}
+
+    def apply(self, rule: "Rule") -> None:
+        """Offer each node to the rule, in order. New nodes go before the node on offer."""
+        for node in list(self.graph.nodes):
+            if node._erased or node.op not in ("call_function", "call_method") or FROZEN in node.meta:
+                continue
+            self._cursor = node
+            try:
+                rule(node, self)
+            except Decline as reason:
+                node.meta.setdefault(LEFT_BECAUSE, str(reason))
+            while self._created:
+                if not (created := self._created.pop())._erased and not created.users:
+                    self.graph.erase_node(created)
+
+    def move_before(self, node: Node) -> None:
+        self._cursor = node
+
+    def _insert(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Node:
+        with self.graph.inserting_before(self._cursor):
+            kind = "call_method" if isinstance(target, str) else "call_function"
+            node = self.graph.create_node(kind, target, args, kwargs)
+        node.meta.update({key: self._cursor.meta[key] for key in _INHERITED if key in self._cursor.meta})
+        node.meta["example_value"] = example
+        self._created.append(node)
+        return node
+
+    def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
+        """Add a PyTorch function or method, for Inductor to compile."""
+        return self._insert(target, args, kwargs, evaluate(target, value(args), value(kwargs)))
+
+    def shared(self, target: Callable[..., Any] | str, *args: Any) -> Node:
+        """Like `call`, and computed once however many layers ask for it."""
+        known = self._shared.get((target, args))
+        if known is None or known._erased or known > self._cursor:
+            known = self._shared[target, args] = self.call(target, *args)
+        return known
+
+    def emit(self, op: type[Op[Any]], **arguments: Any) -> Node:
+        """Add one of our ops, or decline if no kernel would take it."""
+        call: Any = op(**map_arg(arguments, spellings.beneath_layout))
+        args = tuple(getattr(call, field.name) for field in dataclasses.fields(call))
+        operands: list[Node] = []
+        map_arg(args, operands.append)  # type: ignore[type-var]
+        if not all(operand < self._cursor for operand in operands):
+            raise Decline("an operand is computed too late")
+        example = op(*value(args))
+        if self._cursor.meta[GRAD_ENABLED] and any(tensor.requires_grad for tensor in example.tensors()):
+            raise Decline("an operand requires gradients")
+        try:
+            example.check()
+            example.check_kernel()
+        except (TypeError, ValueError) as error:
+            raise Decline(f"encfuse.{op.name}: {error}") from None
+        with torch.no_grad():
+            return self._insert(op.overload, args, {}, example.allocate())
+
+    def pick(self, results: Node, index: int) -> Node:
+        return self._insert(operator.getitem, (results, index), {}, value(results)[index])
+
+    def replace(self, old: Node, new: Node) -> None:
+        before, after = value(old), value(new)
+        if isinstance(before, Tensor):
+            if before.dtype != after.dtype:
+                raise Decline(f"the result is {before.dtype} and the operands are {after.dtype}")
+            if before.shape != after.shape:
+                raise Decline("an operand is broadcast to a larger result")
+            if not same_layout(before, after):
+                new = self._restride(old, new)
+        old.replace_all_uses_with(new)
+        self.erase(old)
+
+    def _restride(self, old: Node, new: Node) -> Node:
+        """Our ops, and readers that only rearrange `old`, move to `new`; the others get a copy in its layout."""
+        cursor, layout = self._cursor, value(old)
+        order = tuple(sorted(range(layout.dim()), key=layout.stride, reverse=True))
+        copy = self.call(spellings.restride, new, order)
+        for reader in list(old.users):
+            if reader.target in OPS:
+                reader.replace_input_with(old, new)
+            elif spellings.match(reader, "transpose", "permute", "contiguous") and reader.args[:1] == (old,):
+                self._cursor = reader
+                rebuilt = self.call(reader.target, new, *reader.args[1:], **reader.kwargs)
+                self.replace(reader, new if value(rebuilt) is value(new) else rebuilt)
+        self._cursor = cursor
+        return copy
+
+    def erase(self, node: Node) -> None:
+        """Remove a node that has no reader, and whatever known, pure nodes only it read."""
+        if node._erased:
+            return
+        inputs = node.all_input_nodes
+        if self._cursor is node:
+            self._cursor = node.next
+        self.graph.erase_node(node)
+        for source in inputs:
+            call = spellings.spelled(source)
+            if not source.users and ((call and call.name not in _IMPURE) or source.target in OPS):
+                self.erase(source)
+
+
+Rule = Callable[[Node, Rewriter], None]

@@ -1,0 +1,155 @@
+"""One name and one signature for each of the ways in which an operation can be written."""
+
+import operator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from encfuse.ops.op import OPS, Op
+from encfuse.passes.nodes import FROZEN
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    name: str
+    parameters: tuple[str, ...]
+    defaults: dict[str, Any]
+
+
+_SPELLINGS: dict[Any, _Spelling] = {}
+_KEYWORD_ALIASES = {"axis": "dim", "self": "input"}
+
+
+def _spell(name: str, parameters: str, *more_targets: Any, **defaults: Any) -> None:
+    """A name stands for the method and the functions so called. `*rest` takes a sequence, or its items."""
+    functions = (getattr(module, name, None) for module in (torch, F, operator))
+    for target in (name, *filter(callable, functions), *more_targets):
+        _SPELLINGS[target] = _Spelling(name, (*parameters.split(), *defaults), defaults)
+
+
+def restride(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """A copy whose dimensions lie in memory in this order, outermost first."""
+    inverse = [order.index(dim) for dim in range(len(order))]
+    return tensor.permute(order).contiguous().permute(inverse)
+
+
+_spell("add", "input other", "__add__", "__radd__", alpha=1)
+_spell("sub", "input other", "__sub__", alpha=1)
+_spell("mul", "input other", "__mul__", "__rmul__")
+_spell("div", "input other", "__truediv__", operator.truediv, rounding_mode=None)
+_spell("pow", "input other", "__pow__")
+_spell("and", "input other", "__and__", operator.and_, "logical_and", torch.logical_and)
+_spell("le", "input other", "__le__")
+_spell("ge", "input other", "__ge__")
+_spell("matmul", "input other", "__matmul__")
+for _unary in ("sigmoid", "tanh", "erf", "neg", "item", "float", "bool"):
+    _spell(_unary, "input")
+_spell("gelu", "input", approximate="none")
+_spell("relu", "input", inplace=False)
+_spell("silu", "input", inplace=False)
+_spell("where", "condition input other")
+del _SPELLINGS["where"]  # the method takes its arguments in another order
+
+_spell("linear", "input weight", bias=None)
+_spell("conv2d", "input weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
+_spell("layer_norm", "input normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True)
+_spell("softmax", "input dim", dtype=None)
+_SPELLINGS[F.softmax] = _Spelling(
+    "softmax", ("input", "dim", "_stacklevel", "dtype"), {"_stacklevel": 3, "dtype": None}
+)
+_spell(
+    "scaled_dot_product_attention",
+    "query key value",
+    attn_mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    scale=None,
+    enable_gqa=False,
+)
+_spell("dropout", "input", p=0.5, training=True, inplace=False)
+_spell(
+    "embedding",
+    "input weight",
+    padding_idx=None,
+    max_norm=None,
+    norm_type=2.0,
+    scale_grad_by_freq=False,
+    sparse=False,
+)
+del _SPELLINGS[torch.embedding]  # takes the weight first
+
+_spell("to", "input *rest", "type", "type_as", device=None, dtype=None, non_blocking=False)
+_spell("contiguous", "input", memory_format=torch.contiguous_format)
+_spell("restride", "input order", restride)
+_spell("reshape", "input *shape", "view")
+_spell("expand", "input *shape", "broadcast_to", torch.broadcast_to)
+_spell("permute", "input *dims")
+_spell("transpose", "input dim0 dim1")
+_spell("flatten", "input", start_dim=0, end_dim=-1)
+_spell("unsqueeze", "input dim")
+_spell("getitem", "input index", "__getitem__")
+_spell("cat", "tensors", torch.concat, dim=0)
+_spell("arange", "end", device=None, dtype=None)
+_spell("new_ones", "input *shape", device=None, dtype=None)
+_spell("zeros", "*shape", device=None, dtype=None)
+_spell("tensor", "data", device=None, dtype=None)
+
+
+def _bind(node: Node, spelling: _Spelling) -> dict[str, Any] | None:
+    arguments, positional = dict(spelling.defaults), list(node.args)
+    for parameter in spelling.parameters:
+        if parameter.startswith("*"):
+            is_packed = len(positional) == 1 and isinstance(positional[0], list | tuple)
+            rest: Any = positional[0] if is_packed else positional
+            arguments[parameter[1:]], positional = tuple(rest), []
+        elif positional:
+            arguments[parameter] = positional.pop(0)
+    keywords = {_KEYWORD_ALIASES.get(name, name): argument for name, argument in node.kwargs.items()}
+    arguments |= keywords
+    expected = {parameter.lstrip("*") for parameter in spelling.parameters}
+    return arguments if not positional and arguments.keys() == expected else None
+
+
+def spelled(node: Any) -> SimpleNamespace | None:
+    """The node's arguments by name, with `.name` and `.node`; None if it is unknown or must be left alone."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method") or FROZEN in node.meta:
+        return None
+    spelling = _SPELLINGS.get(node.target)
+    arguments = _bind(node, spelling) if spelling else None
+    if spelling is None or arguments is None:
+        return None
+    if arguments.get("alpha", 1) != 1 or arguments.get("rounding_mode") or arguments.get("inplace"):
+        return None
+    return SimpleNamespace(name=spelling.name, node=node, **arguments)
+
+
+def match(node: Any, *names: str) -> SimpleNamespace | None:
+    call = spelled(node)
+    return call if call and call.name in names else None
+
+
+def match_op(node: Any, op: type[Op[Any]]) -> dict[str, Any] | None:
+    """The arguments of one of our own ops, by name."""
+    if isinstance(node, Node) and OPS.get(node.target) is op:
+        return dict(vars(op(*node.args, **node.kwargs)))
+    return None
+
+
+def spelling_name(node: Node) -> str | None:
+    spelling = _SPELLINGS.get(node.target)
+    return spelling.name if spelling else None
+
+
+def either_order(call: SimpleNamespace) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    return (call.input, call.other), (call.other, call.input)
+
+
+def beneath_layout(node: Any) -> Any:
+    """Our ops read any strides, so they take a value from before a copy that only changes its layout."""
+    while call := match(node, "contiguous", "restride"):
+        node = call.input
+    return node

@@ -1,0 +1,47 @@
+"""Drop what does nothing: dropout in evaluation, and casts, copies and reshapes that return their input."""
+
+from torch.fx import Node
+
+from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, value
+from encfuse.passes.rewriter import Rewriter
+from encfuse.passes.spellings import match
+
+
+def drop_identity(node: Node, rewriter: Rewriter) -> None:
+    if call := match(node, "dropout"):
+        if call.training is False or constant(call.p) == 0:
+            node.replace_all_uses_with(call.input)
+            rewriter.erase(node)
+    elif (call := match(node, "to", "float", "bool", "contiguous", "reshape", "expand")) and is_tensor(node):
+        before, after = value(call.input), value(node)
+        returned = any(reader.op == "output" for reader in node.users)
+        is_same = (
+            storage(before) == storage(after) and before.dtype == after.dtype and same_layout(before, after)
+        )
+        if is_same and not returned:
+            rewriter.replace(node, call.input)
+
+
+def drop_unused_norm_type(node: Node, rewriter: Rewriter) -> None:
+    """Under `dynamic=True` an embedding's `norm_type` arrives as a CPU tensor, though nothing uses it."""
+    call = match(node, "embedding")
+    if call and call.max_norm is None and isinstance(call.norm_type, Node):
+        node.replace_input_with(call.norm_type, 2.0)  # type: ignore[arg-type]
+        if not call.norm_type.users:
+            rewriter.erase(call.norm_type)
+
+
+def spell_out_restride(node: Node, rewriter: Rewriter) -> None:
+    """A Python function as a node's target would bypass AOTAutograd's cache."""
+    if call := match(node, "restride"):
+        inverse = [call.order.index(dim) for dim in range(len(call.order))]
+        packed = rewriter.call("contiguous", rewriter.call("permute", call.input, call.order))
+        node.replace_all_uses_with(rewriter.call("permute", packed, inverse))
+        rewriter.erase(node)
+
+
+def refresh_view(node: Node, _: Rewriter) -> None:
+    """The example value of a view of a replaced node still points into the old node's memory."""
+    call = match(node, "reshape", "transpose", "permute", "flatten", "expand", "unsqueeze", "getitem")
+    if call and is_tensor(call.input) and storage(value(node)) != storage(value(call.input)):
+        node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    torch.backends.cudnn.allow_tf32 = False  # fp32 serves as a reference
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def nan_filled():
+    """New tensors start as NaN, so an element that no kernel writes cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kernels that have been launched, in order."""
+    from encfuse.ops import driver
+
+    kernels, launch = [], driver.launch
+    monkeypatch.setattr(
+        driver, "launch", lambda kernel, *rest: (kernels.append(kernel), launch(kernel, *rest))
+    )
+    return kernels

@@ -1,0 +1,80 @@
+"""Small stock models with random weights, and inputs for them."""
+
+import copy
+
+import torch
+import transformers
+from torch.utils._pytree import tree_map_only
+
+import encfuse
+from encfuse.testing import assert_same_answer, randomise
+
+LAYERS = 2
+VOCABULARY = 100
+_TOWER = {"hidden_size": 128, "intermediate_size": 264, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
+_TEXT = _TOWER | {
+    "vocab_size": VOCABULARY,
+    "bos_token_id": 0,
+    "eos_token_id": VOCABULARY - 1,
+    "pad_token_id": 1,
+}
+_VISION = _TOWER | {"image_size": 112, "patch_size": 14}
+
+
+def prepare(model, device="cpu", dtype=torch.float16):
+    return randomise(model).eval().to(device, dtype)
+
+
+def build(name, device="cpu", dtype=torch.float16, attention="sdpa", **overrides):
+    model_class = getattr(transformers, name)
+    both = {"text_config": _TEXT, "vision_config": _VISION}
+    settings = _TEXT if "Text" in name else _VISION if "Vision" in name else both
+    config = model_class.config_class(**settings | overrides, attn_implementation=attention)
+    return prepare(model_class(config), device, dtype)
+
+
+def text(batch=5, length=21, device="cpu", padded=True):
+    ids = torch.randint(2, VOCABULARY - 1, (batch, length), device=device)
+    lengths = torch.randint(2, length + 1, (batch, 1), device=device)
+    inputs = {"input_ids": ids.scatter(1, lengths - 1, VOCABULARY - 1)}
+    if padded:
+        inputs["attention_mask"] = (torch.arange(length, device=device) < lengths).long()
+    return inputs
+
+
+def images(batch=3, device="cpu", size=(112, 112)):
+    return {"pixel_values": torch.randn(batch, 3, *size, device=device)}
+
+
+def inputs_for(name, device="cpu", batch=5):
+    return ({} if "Vision" in name else text(batch, device=device)) | (
+        {} if "Text" in name else images(batch, device)
+    )
+
+
+def compiled(model, **settings):
+    return torch.compile(model, backend="encfuse", **settings)
+
+
+def widen(inputs):
+    return tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, inputs)
+
+
+def check(fast, model, *args, **kwargs):
+    """Three calls, so that on a GPU the last is replayed."""
+    eager = model(*args, **kwargs)
+    wide = copy.deepcopy(model).float()(*widen(args), **widen(kwargs))
+    for _ in range(3):
+        assert_same_answer(fast(*args, **kwargs), eager, wide)
+
+
+def profiled_kernels(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
+
+
+def ops_of(model, *args, **kwargs):
+    return dict(encfuse.explain(model, *args, **kwargs).ops)

@@ -1,0 +1,207 @@
+"""Calls of every op. One list feeds opcheck, the accuracy tests, the sanitizer and the build test."""
+
+import dataclasses
+import math
+
+import torch
+
+from encfuse.ops.attention import Attention
+from encfuse.ops.layer_norm import LayerNorm
+from encfuse.ops.linear import Linear
+from encfuse.ops.linear_norm import LinearNorm
+from encfuse.ops.masked_softmax import MaskedSoftmax
+from encfuse.ops.parallel_linear import ParallelLinear
+from encfuse.ops.patch_embed import PatchEmbed
+from encfuse.ops.quick_gelu import QuickGelu
+from encfuse.passes.nodes import tensors_in
+from encfuse.testing import ERROR_RATIO, worst_row_error
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+class Random:
+    def __init__(self, device, dtype):
+        self.device, self.dtype = device, dtype
+
+    def __call__(self, *shape, scale=1.0, mean=0.0, dtype=None):
+        return (torch.randn(shape, device=self.device) * scale + mean).to(dtype or self.dtype)
+
+    def weight(self, *shape):
+        return self(*shape, scale=math.prod(shape[1:]) ** -0.5)
+
+    def norm(self, width):
+        return self(width, scale=0.3, mean=1.0), self(width)
+
+    def unaligned(self, *shape):
+        return self(math.prod(shape) + 1)[1:].view(shape)
+
+    def key_mask(self, batch, keys, dtype=torch.bool):
+        """Right padding, left padding, holes and nothing at all, in turn."""
+        positions = torch.arange(keys, device=self.device)
+        kinds = [
+            positions < keys // 3 + 1,
+            positions >= keys - keys // 4 - 1,
+            positions % 5 != 2,
+            positions < 0,
+        ]
+        return torch.stack([kinds[row % 4] for row in range(batch)]).to(dtype)
+
+
+def linear(r, rows, columns, depth, activation="none", bias=True, residual=False):
+    rows = rows if isinstance(rows, tuple) else (rows,)
+    extras = r(columns) if bias else None, activation, r(*rows, columns) if residual else None
+    return Linear(r(*rows, depth), r.weight(columns, depth), *extras)
+
+
+def linear_norm(r, rows, columns, depth, mean=0.0):
+    operands = r(rows, depth), r.weight(columns, depth), r(columns), r(rows, columns, mean=mean)
+    return LinearNorm(*operands, *r.norm(columns), 1e-5)
+
+
+def parallel_linear(r, rows, columns, depth, count=3):
+    biases = [None if index == 1 else r(columns) for index in range(count)]
+    return ParallelLinear(r(rows, depth), [r.weight(columns, depth) for _ in range(count)], biases)
+
+
+def attention(r, batch, heads, queries, keys, size, **options):
+    query = r(batch, queries, heads, size, scale=2.0).transpose(1, 2)
+    key, value = r(batch, keys, 2, heads, size).permute(2, 0, 3, 1, 4)
+    return Attention(query, key, value, **options)
+
+
+def patch_embed(r, batch, height, across, patch, width, class_token=True, bias=False, norm=False, dtype=None):
+    tokens = (height // patch) * (across // patch) + class_token
+    return PatchEmbed(
+        r(batch, 3, height, across, dtype=dtype),
+        r.weight(width, 3, patch, patch),
+        r(width) if bias else None,
+        r(width) if class_token else None,
+        r(tokens, width),
+        *((*r.norm(width), 1e-5) if norm else ()),
+    )
+
+
+def lowest_where_zero(mask, dtype):
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, torch.finfo(dtype).min)
+
+
+# Small enough for the CPU.
+SMALL = {
+    "linear-plain": (F16, lambda r: linear(r, (2, 33), 72, 40, bias=False)),
+    "linear-one-row": (BF16, lambda r: linear(r, (), 8, 8)),
+    "linear-empty": (F16, lambda r: linear(r, (0, 5), 16, 24, residual=True)),
+    "linear-strided": (
+        F16,
+        lambda r: Linear(r(70, 3, 64)[:, 1], r.weight(64, 88).T, r(176)[::2], "none", r(88, 70).T),
+    ),
+    "linear-unaligned": (F16, lambda r: Linear(r.unaligned(70, 64), r.unaligned(24, 64), r.unaligned(24))),
+    **{
+        f"linear-{kind}": (F16, lambda r, kind=kind: linear(r, 77, 136, 200, kind, residual=kind == "silu"))
+        for kind in ("relu", "silu", "quick_gelu", "gelu_tanh", "gelu")
+    },
+    "linear_norm-small": (BF16, lambda r: linear_norm(r, 65, 200, 520)),
+    "linear_norm-bare": (F16, lambda r: LinearNorm(r(2, 40, 24), r.weight(96, 24))),
+    "linear_norm-empty": (F16, lambda r: linear_norm(r, 0, 16, 16)),
+    "parallel_linear-three": (F16, lambda r: parallel_linear(r, 67, 104, 72)),
+    "parallel_linear-two": (BF16, lambda r: parallel_linear(r, 130, 40, 136, count=2)),
+    "layer_norm-affine": (F16, lambda r: LayerNorm(r(3, 23, 200), *r.norm(200), 1e-6)),
+    "layer_norm-bare": (BF16, lambda r: LayerNorm(r(70, 5, 8)[:, 0])),
+    "layer_norm-large-mean": (F16, lambda r: LayerNorm(r(64, 768, mean=500.0), *r.norm(768))),
+    "layer_norm-transposed": (F16, lambda r: LayerNorm(r(2, 48, 35).transpose(1, 2), *r.norm(48))),
+    "layer_norm-empty": (F16, lambda r: LayerNorm(r(0, 16))),
+    "attention-plain": (F16, lambda r: attention(r, 2, 3, 50, 50, 64)),
+    "attention-cross": (BF16, lambda r: attention(r, 3, 2, 1, 196, 32, scale=0.3)),
+    "attention-causal": (F16, lambda r: attention(r, 1, 2, 200, 200, 40, causal=True)),
+    "attention-padded": (
+        F16,
+        lambda r: attention(r, 4, 2, 77, 77, 64, causal=True, key_mask=r.key_mask(4, 77, torch.int64)),
+    ),
+    "attention-mean-rows": (
+        BF16,
+        lambda r: attention(
+            r, 4, 1, 150, 150, 72, causal=True, key_mask=r.key_mask(4, 150), empty_rows="mean"
+        ),
+    ),
+    "attention-bias": (F16, lambda r: attention(r, 2, 3, 49, 49, 32, bias=r(3, 49, 49, scale=3.0))),
+    "attention-lowest-bias": (
+        BF16,
+        lambda r: attention(
+            r, 3, 2, 70, 170, 64, bias=lowest_where_zero(r.key_mask(3, 170), BF16)[:, None, None]
+        ),
+    ),
+    "attention-fp32-bias": (F16, lambda r: attention(r, 1, 2, 65, 33, 48, bias=r(33, 65, dtype=F32).T)),
+    "attention-shared-keys": (
+        F16,
+        lambda r: Attention(r(2, 4, 20, 32), *r(2, 2, 1, 30, 32).expand(2, 2, 4, 30, 32)),
+    ),
+    "attention-empty": (F16, lambda r: Attention(*(r(0, 2, 5, 32) for _ in range(3)))),
+    "patch_embed-14": (F16, lambda r: patch_embed(r, 3, 70, 98, 14, 72, norm=True, dtype=F32)),
+    "patch_embed-16": (BF16, lambda r: patch_embed(r, 2, 96, 96, 16, 64, class_token=False, bias=True)),
+    "patch_embed-ragged": (F16, lambda r: patch_embed(r, 2, 51, 67, 8, 40, bias=True)),
+    "patch_embed-channels-last": (
+        F16,
+        lambda r: PatchEmbed(r(2, 32, 32, 3).permute(0, 3, 1, 2), r.weight(96, 3, 4, 4), r(96)),
+    ),
+    "patch_embed-empty": (F16, lambda r: patch_embed(r, 0, 32, 32, 16, 16)),
+    "quick_gelu-fp16": (F16, lambda r: QuickGelu(r(65, 333, scale=3.0))),
+    "quick_gelu-strided": (BF16, lambda r: QuickGelu(r(101, 64, scale=3.0).T)),
+    "quick_gelu-fp32": (F32, lambda r: QuickGelu(r(67, 129, scale=3.0))),
+    "quick_gelu-empty": (F32, lambda r: QuickGelu(r(0, 3))),
+    "masked_softmax-fp16": (F16, lambda r: MaskedSoftmax(r(2, 3, 20, 77, scale=9.0), r(2, 1, 20, 77), 0.125)),
+    "masked_softmax-long": (BF16, lambda r: MaskedSoftmax(r(701, 70).T, r(701, dtype=F32), 2.0)),
+    "masked_softmax-fp32": (F32, lambda r: MaskedSoftmax(r(2, 2, 3, 9, 50), r(2, 1, 3, 1, 50), 0.7)),
+    "masked_softmax-no-mask": (F32, lambda r: MaskedSoftmax(r(64, 5))),
+    "masked_softmax-empty": (F16, lambda r: MaskedSoftmax(r(0, 4, 4), r(4, 4))),
+}
+
+LARGE = {
+    "linear-ragged": (F16, lambda r: linear(r, 5003, 4304, 1152, "gelu_tanh")),
+    "linear-deep": (BF16, lambda r: linear(r, 9001, 1152, 4304, residual=True)),
+    "linear-deep-few-rows": (F16, lambda r: linear(r, 50, 768, 8200, residual=True)),
+    "linear-narrow": (F16, lambda r: linear(r, 100_003, 96, 48)),
+    "linear_norm-few-rows": (F16, lambda r: linear_norm(r, 257, 1024, 4096)),
+    "linear_norm-many-rows": (BF16, lambda r: linear_norm(r, 7001, 768, 768, mean=20.0)),
+    "parallel_linear-many-rows": (F16, lambda r: parallel_linear(r, 6007, 1152, 1152)),
+    **{
+        f"layer_norm-{width}": (F16, lambda r, width=width: LayerNorm(r(1501, width), *r.norm(width)))
+        for width in (96, 1152, 4304, 16384)
+    },
+    **{
+        f"attention-size-{size}": (BF16, lambda r, size=size: attention(r, 9, 8, 321, 321, size))
+        for size in range(32, 129, 8)
+    },
+    "attention-many-heads": (F16, lambda r: attention(r, 70, 12, 50, 50, 64)),
+    "attention-whole-heads": (F16, lambda r: attention(r, 23, 16, 257, 257, 64)),
+    "attention-many-padded": (
+        F16,
+        lambda r: attention(r, 67, 12, 77, 77, 64, causal=True, key_mask=r.key_mask(67, 77, torch.int64)),
+    ),
+    "attention-long-padded": (
+        BF16,
+        lambda r: attention(r, 4, 4, 2520, 2520, 72, key_mask=r.key_mask(4, 2520)),
+    ),
+    "attention-long-causal": (F16, lambda r: attention(r, 3, 7, 1501, 1501, 64, causal=True)),
+    "patch_embed-few-rows": (F16, lambda r: patch_embed(r, 1, 224, 224, 32, 768, norm=True)),
+    "patch_embed-many-rows": (F16, lambda r: patch_embed(r, 21, 224, 224, 14, 1024, norm=True)),
+}
+
+ALL = SMALL | LARGE
+
+
+def sample(name, device):
+    dtype, make = ALL[name]
+    return make(Random(device, dtype))
+
+
+def arguments(call):
+    return tuple(getattr(call, field.name) for field in dataclasses.fields(call))
+
+
+def assert_matches_reference(call):
+    """The op errs at most twice as much as PyTorch does in the same dtype."""
+    wide = torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, arguments(call)
+    )
+    results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
+    for actual, plain, exact in zip(*map(tensors_in, results), strict=True):
+        assert worst_row_error(actual, exact) <= ERROR_RATIO * worst_row_error(plain, exact) < 0.1

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from samples import ALL, F16, SMALL, Random, arguments, assert_matches_reference, attention, linear, sample
+
+from encfuse import ops
+from encfuse.ops import attention_tiles, checks, tiles
+from encfuse.ops.op import OPS
+
+
+def test_every_op_has_samples():
+    assert {name.partition("-")[0] for name in SMALL} == {op.name for op in OPS.values()} == set(ops.__all__)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_opcheck(name, device):
+    call = sample(name, device)
+    assert set(torch.library.opcheck(call.overload, arguments(call)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ALL)
+def test_kernel_matches_reference(name, nan_filled, launched):
+    call = sample(name, "cuda")
+    assert_matches_reference(call)
+    assert bool(launched) != name.endswith("empty")
+    assert set(launched) <= call.kernels()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", tiles.MANY_ROWS + tiles.FEW_ROWS, ids=str)
+def test_every_product_tiling(tiling, nan_filled, monkeypatch):
+    for splits in (1, 3, 8) if tiling in tiles.FEW_ROWS else (1,):
+        monkeypatch.setattr(
+            tiles, "choose", lambda shape, count, _, n=splits: tiles.plan_with(tiling, shape, n, count)
+        )
+        for shape in [(1, 8, 8), (77, 200, 1000), (129, 264, 64), (4099, 1400, 520)]:
+            assert_matches_reference(linear(Random("cuda", F16), *shape, residual=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", attention_tiles.menu(64), ids=str)
+def test_every_attention_tiling(tiling, nan_filled, monkeypatch):
+    monkeypatch.setattr(attention_tiles, "choose", lambda *shape: attention_tiles.plan_with(tiling, *shape))
+    r = Random("cuda", F16)
+    for batch, length, causal in [(1, 3, False), (60, 65, True), (60, 200, False), (5, 1100, True)]:
+        mask = r.key_mask(batch, length)
+        assert_matches_reference(attention(r, batch, 10, length, length, 64, causal=causal, key_mask=mask))
+
+
+@pytest.mark.gpu
+def test_nan_stays_in_its_own_sequence():
+    call = attention(Random("cuda", F16), 3, 2, 50, 50, 64)
+    call.value[1], call.key[1] = torch.nan, torch.nan
+    assert call.overload(*arguments(call)).isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+def test_empty_rows(device):
+    r = Random(device, F16)
+    query, key, value = r(3, 1, 2, 5, 32)
+    hidden = torch.zeros(1, 5, dtype=torch.bool, device=device)
+    zero, mean, nan = (
+        ops.attention(query, key, value, key_mask=hidden, empty_rows=x) for x in ("zero", "mean", "nan")
+    )
+    assert not zero.any() and nan.isnan().all()
+    torch.testing.assert_close(mean, value.mean(2, keepdim=True).expand_as(mean))
+
+
+def test_direct_call_is_differentiable(device):
+    r = Random(device, F16)
+    input, weight = r(5, 16).requires_grad_(), r.weight(8, 16)
+    with torch.enable_grad():
+        ops.linear(input, weight).sum().backward()
+    torch.testing.assert_close(input.grad, weight.sum(0).expand(5, 16))
+
+
+BAD_CALLS = {
+    "`weight` must have shape": lambda r: ops.linear(r(4, 16), r(8, 24)),
+    "`weight` must be torch.float16": lambda r: ops.linear(r(4, 16), r(8, 16).float()),
+    "`bias` must have shape": lambda r: ops.linear(r(4, 16), r(8, 16), r(16)),
+    "`residual` must have shape": lambda r: ops.linear(r(4, 16), r(8, 16), residual=r(8)),
+    "`activation` must be one of": lambda r: ops.linear(r(4, 16), r(8, 16), activation="mish"),
+    "`norm_weight` must have shape": lambda r: ops.linear_norm(r(4, 16), r(8, 16), norm_weight=r(16)),
+    r"`weights\[1\]` must have shape": lambda r: ops.parallel_linear(
+        r(4, 8), [r(8, 8), r(16, 8)], [None, None]
+    ),
+    "`biases` must hold 1": lambda r: ops.parallel_linear(r(4, 8), [r(8, 8)], []),
+    "`input` must be a floating-point": lambda r: ops.layer_norm(r(4, 8).long()),
+    "`query` must have shape": lambda r: ops.attention(r(2, 5, 32), r(2, 5, 32), r(2, 5, 32)),
+    "`value` must have shape": lambda r: ops.attention(r(1, 2, 5, 32), r(1, 2, 5, 32), r(1, 2, 6, 32)),
+    "`key_mask` must be one of": lambda r: ops.attention(*r(3, 1, 2, 5, 32), key_mask=r(1, 5)),
+    "`mask` must broadcast": lambda r: ops.masked_softmax(r(4, 5), r(4, 6)),
+    "`pixels` of shape": lambda r: ops.patch_embed(r(1, 1, 32, 32), r(8, 3, 16, 16)),
+    "`positions` must have shape": lambda r: ops.patch_embed(
+        r(1, 3, 32, 32), r(8, 3, 16, 16), positions=r(5, 8)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_argument_is_named(message, device):
+    with pytest.raises((TypeError, ValueError), match=message):
+        BAD_CALLS[message](Random(device, F16))
+
+
+@pytest.mark.gpu
+def test_call_past_a_limit_is_refused_before_any_launch(launched):
+    r = Random("cuda", F16)
+    with pytest.raises(checks.Unsupported, match="the width of `input` is 12"):
+        ops.linear(r(4, 12), r(8, 12))
+    with pytest.raises(checks.Unsupported, match="the head size of `query` is 136"):
+        ops.attention(*r(3, 1, 1, 4, 136))
+    assert not launched
