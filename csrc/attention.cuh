@@ -3,6 +3,8 @@
 // A persistent block works through items: a head, and a group of 64-row query tiles that share one pass over
 // its keys. Tiles are dealt to the warpgroups in turn, across items, so a head of one tile or of five keeps
 // all of them busy. A group may outnumber the warpgroups only if all of its keys fit in the stages.
+//
+// With few tiles the time is that of one, so a block takes a single tile and its warpgroups split the keys.
 #pragma once
 
 #include "dependent_launch.cuh"
@@ -22,17 +24,18 @@ struct AttentionParams {
   const void* bias;
   const void* values;  // as `value`, for empty rows
   int64_t key_mask_strides[2], bias_strides[4], value_strides[3];
-  int heads, queries, keys, items, group_tiles, stages, causal;
+  Divisor groups, heads;
+  int queries, keys, items, group_tiles, stages, causal;
   EmptyRows empty_rows;
   float scale;
 };
 
 // `KeyMask` and `Bias` are element types, or void.
-template <class T, int kHeadSize, int kKeys, int kWarpgroups, int kBlocksPerSm_, class KeyMask, class Bias>
+template <class T, int kHeadSize, int kKeys, int kWarpgroups, bool kSplitsKeys, class KeyMask, class Bias>
 struct Attention {
   using Params = AttentionParams;
-  using Block = Roles<kWarpgroups, kBlocksPerSm_>;
-  static constexpr int kThreads = Block::kThreads, kBlocksPerSm = kBlocksPerSm_;
+  using Block = Roles<kWarpgroups, 1>;
+  static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
   static constexpr bool kHasKeyMask = !std::is_void_v<KeyMask>, kHasBias = !std::is_void_v<Bias>;
 
   // Channels past the head size are zeros that the copy engine makes up.
@@ -51,16 +54,14 @@ struct Attention {
     Handoff handoff;
     uint32_t visible[kMaskWords];  // a bit for each key
   };
+  using Partial = float4[kChannels / 8 + 1][4 * kWarpSize];  // a warpgroup's output, maxima and sums
   struct Shared {
-    QueryTile queries[kWarpgroups][kQuerySlots];  // each doubles as the staging of its own output
+    Handoff query_handoffs[kQuerySlots][kWarpgroups];
+    StageControl controls[kMaxStages];
+    alignas(1024) QueryTile queries[kQuerySlots][kSplitsKeys ? 1 : kWarpgroups];  // each doubles as the staging of its output
 
     ENCFUSE_DEVICE Stage& stage(int slot) { return reinterpret_cast<Stage*>(this + 1)[slot]; }
-    ENCFUSE_DEVICE Handoff& query_handoff(const Params& p, int warpgroup, int slot) {
-      return reinterpret_cast<Handoff*>(&stage(p.stages))[warpgroup * kQuerySlots + slot];
-    }
-    ENCFUSE_DEVICE StageControl& control(const Params& p, int slot) {
-      return reinterpret_cast<StageControl*>(&query_handoff(p, kWarpgroups, 0))[slot];
-    }
+    ENCFUSE_DEVICE Partial* partials(const Params& p) { return reinterpret_cast<Partial*>(&stage(p.stages)); }
   };
 
   struct Item {
@@ -68,36 +69,48 @@ struct Attention {
 
     // Last items first: those are what the projection has left in L2.
     ENCFUSE_DEVICE Item(const Params& p, int index) {
-      const unsigned group_rows = p.group_tiles * kWarpgroupRows, groups = ceil_div(p.queries, group_rows);
-      unsigned work = p.items - 1 - index;
-      first_row = work % groups * group_rows, work /= groups;
-      head = work % p.heads, batch = work / p.heads;
-      const int rows = min(p.queries - first_row, int(group_rows));
+      const int group_rows = p.group_tiles * kWarpgroupRows;
+      batch = p.items - 1 - index;
+      first_row = p.groups.peel(batch) * group_rows;
+      head = p.heads.peel(batch);
+      const int rows = min(p.queries - first_row, group_rows);
       tiles = ceil_div(rows, kWarpgroupRows);
       blocks = ceil_div(p.causal ? min(p.keys, first_row + rows) : p.keys, kKeys);
     }
   };
+
+  // The first item is worked out before the dependency wait.
+  template <class Visit>
+  static ENCFUSE_DEVICE void for_each_item(const Params& p, Visit visit) {
+    Item item(p, blockIdx.x);
+    asm volatile("" ::"r"(item.batch), "r"(item.head), "r"(item.tiles), "r"(item.blocks));
+    wait_for_predecessor();
+    for (int next = blockIdx.x + gridDim.x;; next += gridDim.x) {
+      visit(item);
+      if (next >= p.items) break;
+      item = Item(p, next);
+    }
+  }
 
   // The lowest `count` bits, for any `count`.
   static ENCFUSE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
   static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
     const bool leader = cute::elect_one_sync();
-    if (leader) p.query.prefetch_descriptor(), p.key.prefetch_descriptor(), p.value.prefetch_descriptor();
-    Cursor cursor{p.stages}, query_cursor{kQuerySlots * kWarpgroups};
-    wait_for_predecessor();
 
-    for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
-      const Item item(p, index);
+    Cursor cursor{p.stages}, query_cursor{kQuerySlots * kWarpgroups};
+
+    for_each_item(p, [&](const Item& item) {
       auto load_queries = [&](int first, int end) {
+#pragma unroll 1
         for (int tile = first; tile < end; ++tile, query_cursor.advance()) {
           const int warpgroup = query_cursor.slot % kWarpgroups, slot = query_cursor.slot / kWarpgroups;
-          Handoff& handoff = shared.query_handoff(p, warpgroup, slot);
+          Handoff& handoff = shared.query_handoffs[slot][warpgroup];
           handoff.wait_until_empty(query_cursor);
           if (!leader) continue;
           handoff.expect(sizeof(QueryTile));
           for (int panel = 0; panel < kPanels; ++panel) {
-            p.query.load(shared.queries[warpgroup][slot][panel], handoff.arrival(), panel * kPanelColumns,
+            p.query.load(shared.queries[slot][warpgroup][panel], handoff.arrival(), panel * kPanelColumns,
                          item.first_row + tile * kWarpgroupRows, item.head, item.batch);
           }
         }
@@ -105,9 +118,10 @@ struct Attention {
 
       // A warpgroup's later tiles come after the keys, which its first tile needs in order to free a slot.
       load_queries(0, min(item.tiles, kWarpgroups));
+#pragma unroll 1
       for (int key = 0; key < item.blocks * kKeys; key += kKeys, cursor.advance()) {
         Stage& stage = shared.stage(cursor.slot);
-        StageControl& control = shared.control(p, cursor.slot);
+        StageControl& control = shared.controls[cursor.slot];
         control.handoff.wait_until_empty(cursor);
         if (leader) {
           control.handoff.expect(sizeof(Stage));
@@ -134,7 +148,7 @@ struct Attention {
         }
       }
       load_queries(kWarpgroups, item.tiles);
-    }
+    });
   }
 
   // One warp's share of a query tile.
@@ -226,6 +240,35 @@ struct Attention {
       output.pin();
     }
 
+    // Adds the other warpgroups' shares of the keys to the first's.
+    ENCFUSE_DEVICE void merge(Partial* partials, int warp) {
+      constexpr int kQuads = kChannels / 8;
+      const int thread = threadIdx.x % (4 * kWarpSize);
+      auto& [_, maxima, sums] = softmax;
+      if (warp >= 4) {
+        Partial& mine = partials[warp / 4 - 1];
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) mine[i][thread] = {output[4 * i], output[4 * i + 1], output[4 * i + 2], output[4 * i + 3]};
+        mine[kQuads][thread] = {maxima[0], maxima[1], sums[0], sums[1]};
+      }
+      cutlass::arch::NamedBarrier::sync(Block::kComputeWarps * kWarpSize, 0);
+      if (warp >= 4) return;
+#pragma unroll
+      for (int other = 0; other < kWarpgroups - 1; ++other) {
+        const float4 state = partials[other][kQuads][thread];
+        const float ours[] = {softmax.raise(0, fmaxf(maxima[0], state.x)), softmax.raise(1, fmaxf(maxima[1], state.y))};
+        const float theirs[] = {softmax.factor_from(0, state.x), softmax.factor_from(1, state.y)};
+        auto blend = [&](float& value, float addend, int half) { value = value * ours[half] + addend * theirs[half]; };
+        blend(sums[0], state.z, 0), blend(sums[1], state.w, 1);
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) {
+          const float4 part = partials[other][i][thread];
+          blend(output[4 * i], part.x, 0), blend(output[4 * i + 1], part.y, 0);
+          blend(output[4 * i + 2], part.z, 1), blend(output[4 * i + 3], part.w, 1);
+        }
+      }
+    }
+
     // Rare, so plain: left padding under a finite additive mask spreads a row evenly over every key.
     ENCFUSE_DEVICE void average_values(const bool (&empty)[2]) {
       const int64_t* strides = p.value_strides;
@@ -246,13 +289,13 @@ struct Attention {
       for (int half = 0; half < 2; ++half) {
         const float total = softmax.total(half);
         empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean;
-        factors[half] = __frcp_rn(empty[half] ? p.keys : total);
+        factors[half] = __fdividef(1.0f, empty[half] ? p.keys : total);
         if (total == 0.0f && p.empty_rows == EmptyRows::zero) factors[half] = 0.0f;
       }
       if ((kHasKeyMask || kHasBias) && (empty[0] || empty[1])) average_values(empty);
 
       using Strip = Strips<kChannels>;
-      const int stride = p.heads * kHeadSize;
+      const int stride = p.heads.value * kHeadSize;
       T* destination = static_cast<T*>(p.output) + (int64_t{item.batch} * p.queries + warp_row) * stride +
                        item.head * kHeadSize;
 #pragma unroll
@@ -274,15 +317,14 @@ struct Attention {
     Cursor cursor{p.stages}, query_cursor{kQuerySlots};
     int next_tile = warpgroup;  // counted from the first tile of the current item
     let_successor_start();
-    wait_for_predecessor();
 
-    for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
-      const Item item(p, index);
+    for_each_item(p, [&](const Item& item) {
       // Every warpgroup visits every stage, even of an item it has no tile of, so none can lose a lap.
       auto for_each_block = [&](bool last_visit, auto visit) {
         Cursor at = cursor;
+#pragma unroll 1
         for (int block = 0; block < item.blocks; ++block, at.advance()) {
-          StageControl& control = shared.control(p, at.slot);
+          StageControl& control = shared.controls[at.slot];
           control.handoff.wait_until_full(at);
           visit(shared.stage(at.slot), control, block * kKeys);
           __syncwarp();
@@ -291,12 +333,22 @@ struct Attention {
         if (last_visit) cursor = at;
       };
 
+      if constexpr (kSplitsKeys) {
+        Tile tile{p, item, item.first_row, item.first_row + warp_row};
+        shared.query_handoffs[0][0].wait_until_full(query_cursor);
+        for_each_block(true, [&](auto& stage, auto& control, int key) {
+          if (key / kKeys % kWarpgroups == warpgroup) tile.attend(shared.queries[0][0], stage, control, key);
+        });
+        if constexpr (kWarpgroups > 1) tile.merge(shared.partials(p), warp);
+        if (warpgroup == 0) tile.store(shared.queries[1][0][0] + warp_row * kPanelRowBytes);
+        return;
+      }
       if (next_tile >= item.tiles) for_each_block(true, [](auto&&...) {});
       for (; next_tile < item.tiles; next_tile += kWarpgroups, query_cursor.advance()) {
         const int tile_row = item.first_row + next_tile * kWarpgroupRows;
         Tile tile{p, item, tile_row, tile_row + warp_row};
-        QueryTile& queries = shared.queries[warpgroup][query_cursor.slot];
-        Handoff& handoff = shared.query_handoff(p, warpgroup, query_cursor.slot);
+        QueryTile& queries = shared.queries[query_cursor.slot][warpgroup];
+        Handoff& handoff = shared.query_handoffs[query_cursor.slot][warpgroup];
         handoff.wait_until_full(query_cursor);
         for_each_block(next_tile + kWarpgroups >= item.tiles,
                        [&](auto&&... block) { tile.attend(queries, block...); });
@@ -306,16 +358,21 @@ struct Attention {
         handoff.release();
       }
       next_tile -= item.tiles;
-    }
+    });
   }
 
   static ENCFUSE_DEVICE void run(const Params& p) {
-    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-    if (threadIdx.x < kWarpgroups * kQuerySlots) shared.query_handoff(p, 0, threadIdx.x).init(1, 4);
-    if (threadIdx.x < p.stages) {
-      shared.control(p, threadIdx.x).handoff.init(kHasKeyMask ? 2 : 1, Block::kComputeWarps);
+    Shared& shared = shared_memory<Shared>();
+    if (threadIdx.x == Block::kComputeWarps * kWarpSize) {
+      p.query.prefetch_descriptor(), p.key.prefetch_descriptor(), p.value.prefetch_descriptor();
     }
-    publish_barriers();
+    set_up_barriers([&] {
+      for (auto& slot : shared.query_handoffs) {
+        for (Handoff& handoff : slot) handoff.init(1, 4);
+      }
+      for (StageControl& control : shared.controls)
+        control.handoff.init(kHasKeyMask ? 2 : 1, Block::kComputeWarps);
+    });
     Block::run([&] { load(p, shared); }, [&](int warp) { compute(p, shared, warp); });
   }
 };

@@ -23,6 +23,20 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 __host__ __device__ constexpr int least(int a, int b) { return a < b ? a : b; }
 
+// Division by a run-time constant as one multiplication, for dividends below 2^31. The host fills it in.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  ENCFUSE_DEVICE int quotient(int n) const { return uint64_t{uint32_t(n)} * multiplier >> shift; }
+
+  // Returns `n % value`, and leaves `n / value` in `n`.
+  ENCFUSE_DEVICE int peel(int& n) const {
+    const int whole = n;
+    n = quotient(whole);
+    return whole - n * value;
+  }
+};
+
 ENCFUSE_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // The shuffle tells the compiler that the value is uniform, which frees vector registers.
@@ -70,10 +84,13 @@ struct Vector {
     return vector;
   }
 
+  // To global memory.
   ENCFUSE_DEVICE void store(void* address) const {
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i) {
-      static_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+      // Written as a uint4, the store is sometimes split into four.
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<uint4*>(address) + i),
+                   "r"(words[4 * i]), "r"(words[4 * i + 1]), "r"(words[4 * i + 2]), "r"(words[4 * i + 3]));
     }
   }
 

@@ -10,16 +10,14 @@
 namespace encfuse {
 
 // How a block's warpgroups share the work. A team of `kTeamWarpgroups` computes one tile. Two teams take
-// turns at the tensor cores, so that one's epilogue hides behind the other's products. The blocks of a
-// cluster take tiles one above the other and share the loading of the weight.
+// turns at the tensor cores, so that one's epilogue hides behind the other's products. The blocks of a cluster
+// take tiles one above the other, and share the loads of the weight.
 template <int kRows_, int kColumns_, int kTeamWarpgroups_, int kTeams_, int kClusterSize_, int kBlocksPerSm_>
 struct Tiling {
   static constexpr int kRows = kRows_, kColumns = kColumns_, kTeamWarpgroups = kTeamWarpgroups_;
   static constexpr int kTeams = kTeams_, kClusterSize = kClusterSize_, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kSlabs = kRows / kTeamWarpgroups / kWarpgroupRows;  // accumulators of a warpgroup
   static_assert(kSlabs * kTeamWarpgroups * kWarpgroupRows == kRows);
-  static_assert(kColumns % (8 * kClusterSize) == 0,
-                "each block's share of the weight is whole swizzle atoms");
   static_assert(kTeams == 1 || kTeams == 2);
 };
 
@@ -30,33 +28,32 @@ struct Linear {
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
   static constexpr int kTeamWarps = 4 * Tiles::kTeamWarpgroups;
-  static constexpr int kWeightBytes = Tiles::kColumns * kPanelRowBytes;
 
-  // A stage is an input panel of `tile_rows` rows and a weight panel. The tensor cores read `kRows` rows
+  // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
   // regardless: the surplus is whatever follows in shared memory, and reaches only rows that are not stored.
-  struct Shared {
-    int input_bytes, stages;
+  struct alignas(1024) Shared {
+    Handoff handoffs[kMaxStages];
 
-    ENCFUSE_DEVICE int stage_bytes() const { return input_bytes + kWeightBytes; }
-    ENCFUSE_DEVICE uint8_t* input(int stage) const { return shared_memory() + stage * stage_bytes(); }
-    ENCFUSE_DEVICE uint8_t* weight(int stage) const { return input(stage) + input_bytes; }
-    ENCFUSE_DEVICE uint8_t* staging(int warp) const { return input(stages) + warp * kStagingBytes; }
-    ENCFUSE_DEVICE Handoff& handoff(int stage) const {
-      return reinterpret_cast<Handoff*>(staging(Block::kComputeWarps))[stage];
+    ENCFUSE_DEVICE uint8_t* stage(const Params& p, int slot) {
+      return reinterpret_cast<uint8_t*>(this + 1) + slot * (stage_rows(p) * kPanelRowBytes);
+    }
+    ENCFUSE_DEVICE uint8_t* staging(const Params& p, int warp) {
+      return stage(p, p.stages) + warp * kStagingBytes;
     }
   };
 
+  static ENCFUSE_DEVICE int stage_rows(const Params& p) { return p.tile_rows + Tiles::kColumns; }
+
   // The block's `index`th tile. Neighbouring blocks share rows, so the input leaves device memory once.
   static ENCFUSE_DEVICE LinearTile tile(const Params& p, int index) {
-    const unsigned column_tiles = ceil_div(p.columns, Tiles::kColumns);
-    unsigned work = (blockIdx.x + index * gridDim.x) / kClusterSize;
+    int work = (blockIdx.x + index * gridDim.x) / kClusterSize;
     LinearTile t;
-    t.column = work % column_tiles * Tiles::kColumns, work /= column_tiles;
-    t.product = work % p.products, work /= p.products;
-    t.split = work % p.splits, work /= p.splits;
+    t.column = p.column_tiles.peel(work) * Tiles::kColumns;
+    t.product = p.products.peel(work);
+    t.split = p.splits.peel(work);
     t.row = (work * kClusterSize + blockIdx.x % kClusterSize) * p.tile_rows;
     t.first_panel = t.split * p.panels_per_split;
-    t.panels = min(p.panels_per_split, ceil_div(p.depth, kPanelColumns) - t.first_panel);
+    t.panels = min(p.panels_per_split, p.panels - t.first_panel);
     return t;
   }
 
@@ -64,109 +61,121 @@ struct Linear {
     return blockIdx.x + index * gridDim.x < p.tiles;
   }
 
-  static ENCFUSE_DEVICE void load(const Params& p, const Shared& shared) {
-    constexpr int kShare = Tiles::kColumns / kClusterSize;
-    const int share = blockIdx.x % kClusterSize * kShare;
-    auto load_weight = [&](const LinearTile& t, int panel, int stage) {
-      Handoff& handoff = shared.handoff(stage);
-      handoff.expect(shared.stage_bytes());
-      p.weights[t.product].multicast<kClusterSize>(shared.weight(stage) + share * kPanelRowBytes,
-                                                   handoff.arrival(), (t.first_panel + panel) * kPanelColumns,
-                                                   t.column + share);
+  static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
+    LinearTile t = tile(p, 0);
+    auto depth = [&](int panel) { return (t.first_panel + panel) * kPanelColumns; };
+    auto load_weight = [&](int panel, int slot) {
+      shared.handoffs[slot].expect(stage_rows(p) * kPanelRowBytes);
+      p.weights[t.product].load_in_turn<kClusterSize>(panel, shared.stage(p, slot) + p.tile_rows * kPanelRowBytes, shared.handoffs[slot].arrival(), depth(panel), t.column);
+};
+    auto load_input = [&](int panel, int slot) {
+      p.input.load( shared.stage(p, slot), shared.handoffs[slot].arrival(), depth(panel), t.row);
     };
 
-    // While the predecessor runs, fill the stages with the weight and bring the rest of it into L2.
-    LinearTile t = tile(p, 0);
-    p.input.prefetch_descriptor();
-    int preloaded = p.weights_are_ready ? min(p.stages, t.panels) : 0;
-    for (int panel = 0; panel < preloaded; ++panel) load_weight(t, panel, panel);
-    if (t.row == 0) {
-      for (int panel = preloaded; panel < t.panels; ++panel) {
-        p.weights[t.product].prefetch((t.first_panel + panel) * kPanelColumns, t.column + share);
-      }
-    }
+    // While the predecessor runs, start on the weight. More than this would slow the predecessor down.
+    constexpr int kPreloadedBytes = 48 * 1024, kPreloadedPanels = kPreloadedBytes / (Tiles::kColumns * kPanelRowBytes);
+    const int preloaded = p.weights_are_ready ? min(min(p.stages, t.panels), kPreloadedPanels) : 0;
+    int panel;
+#pragma unroll 1
+    for (panel = 0; panel < preloaded; ++panel) load_weight(panel, panel);
     wait_for_predecessor();
+#pragma unroll 1
+    for (panel = 0; panel < preloaded; ++panel) load_input(panel, panel);
 
-    Cursor cursor{p.stages};
+    Cursor cursor = preloaded < p.stages ? Cursor{p.stages, preloaded} : Cursor{p.stages, 0, 1};
     for (int index = 1;; ++index) {
-      for (int panel = 0; panel < t.panels; ++panel, cursor.advance()) {
-        Handoff& handoff = shared.handoff(cursor.slot);
-        if (panel >= preloaded) {
-          handoff.wait_until_empty(cursor);
-          load_weight(t, panel, cursor.slot);
-        }
-        p.input.load(shared.input(cursor.slot), handoff.arrival(), (t.first_panel + panel) * kPanelColumns,
-                     t.row);
+#pragma unroll 1
+      for (; panel < t.panels; ++panel, cursor.advance()) {
+        shared.handoffs[cursor.slot].wait_until_empty(cursor);
+        load_weight(panel, cursor.slot);
+        load_input(panel, cursor.slot);
       }
       if (!has_tile(p, index)) break;
       t = tile(p, index);
-      preloaded = 0;
+ panel = 0;
+ }
+ for (const Prefetch& weight : p.later_weights) weight.issue();
+  }
+
+  using Sums = Accumulator<Tiles::kColumns>[Tiles::kSlabs];
+
+  // Issues a tile's products, and returns the slot that the last of them, still running, reads. A warpgroup
+  // can queue only one product, so all that the next stage needs is worked out between two of this stage's.
+  static ENCFUSE_DEVICE int multiply(const Params& p, Shared& shared, Cursor& cursor, int panels,
+                                     int warpgroup_row, Sums& sums) {
+    const Panel first_stage = Panel::at(shared.stage(p, 0));
+    Panel stage = first_stage.down(cursor.slot * stage_rows(p));
+    for (auto& slab : sums) slab.pin();
+    shared.handoffs[cursor.slot].wait_until_full(cursor);
+#pragma unroll 1
+    for (int previous = -1;;) {
+      const Panel input = stage.down(warpgroup_row), weight = stage.down(p.tile_rows);
+      auto step = [&](int depth) {
+#pragma unroll
+        for (int slab = 0; slab < Tiles::kSlabs; ++slab) {
+          wgmma::times_transposed<T>(sums[slab], input.down(slab * kWarpgroupRows).right(depth),
+                                     weight.right(depth));
+        }
+      };
+      wgmma::begin();
+      step(0);
+      const int slot = cursor.slot;
+      cursor.advance();
+      step(16);
+      const bool next_is_full = shared.handoffs[cursor.slot].is_full(cursor);
+      step(32);
+      stage = first_stage.down(cursor.slot * stage_rows(p));
+      step(48);
+      wgmma::commit();
+      wgmma::wait<1>();
+      if (previous >= 0) shared.handoffs[previous].template release<kClusterSize>();
+      previous = slot;
+      if (--panels == 0) return slot;
+      if (!next_is_full) shared.handoffs[cursor.slot].wait_until_full(cursor);
     }
   }
 
-  static ENCFUSE_DEVICE void compute(const Params& p, const Shared& shared, int warp) {
-    const int team = warp / kTeamWarps;
-    const int warpgroup_row = warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
-    const int warp_row = warpgroup_row + warp % 4 * kWarpRows;
+  static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
+    const int team = Tiles::kTeams == 1 ? 0 : warp / kTeamWarps;
+    const int warpgroup_row =
+        Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
-
     Cursor cursor{p.stages};
-    if (!has_tile(p, team)) return;
-    LinearTile t = tile(p, team);
-    Epilogue::prefetch(p, t, Tiles::kColumns);
-    wait_for_predecessor();
-    let_successor_start();
+    if (!p.weights_are_ready) wait_for_predecessor();
 
-    for (int index = team;;) {
-      Accumulator<Tiles::kColumns> sums[Tiles::kSlabs];
+    for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
+      const LinearTile t = tile(p, index);
       typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, Block::kComputeRegisters> epilogue(
-          p, t, warp_row);
-      epilogue.start(sums);
+          p, t, warpgroup_row + warp % 4 * kWarpRows);
+      Sums sums;
+      epilogue.load_bias(sums);
+      wait_for_predecessor();
+      let_successor_start();
+      epilogue.start();
 
       if (Tiles::kTeams == 2 && index > 0) {
         cursor.advance(t.panels);  // the other team's; depth is never split between two teams
         cutlass::arch::NamedBarrier::sync(kTurnThreads, team);
       }
-      for (auto& slab : sums) slab.pin();
-      int previous = 0, panel = 0;
-#pragma unroll 1
-      do {
-        const Panel input = Panel::at(shared.input(cursor.slot)).down(warpgroup_row);
-        const Panel weight = Panel::at(shared.weight(cursor.slot));
-        shared.handoff(cursor.slot).wait_until_full(cursor);
-        wgmma::begin();
-#pragma unroll
-        for (int depth = 0; depth < kPanelColumns; depth += kStepDepth) {
-#pragma unroll
-          for (int slab = 0; slab < Tiles::kSlabs; ++slab) {
-            wgmma::times_transposed<T>(sums[slab], input.down(slab * kWarpgroupRows).right(depth),
-                                       weight.right(depth));
-          }
-        }
-        wgmma::commit();
-        wgmma::wait<1>();
-        if (panel > 0) shared.handoff(previous).template release<kClusterSize>();
-        previous = cursor.slot;
-        cursor.advance();
-      } while (++panel < t.panels);  // ptxas serialises the products of a loop that might not run
-      if (Tiles::kTeams == 2 && has_tile(p, index + 1)) {
+      const int last_slot = multiply(p, shared, cursor, t.panels, warpgroup_row, sums);
+      if (Tiles::kTeams == 2 && has_tile(p, index + 1))
         cutlass::arch::NamedBarrier::arrive(kTurnThreads, 1 - team);
-      }
       wgmma::wait();
       for (auto& slab : sums) slab.pin();
-      shared.handoff(previous).template release<kClusterSize>();
-
-      epilogue.finish(sums, shared.staging(warp));
-      index += Tiles::kTeams;
-      if (!has_tile(p, index)) break;
-      t = tile(p, index);
+      shared.handoffs[last_slot].template release<kClusterSize>();
+      epilogue.finish(sums, shared.staging(p, warp));
     }
   }
 
   static ENCFUSE_DEVICE void run(const Params& p) {
-    const Shared shared{p.tile_rows * kPanelRowBytes, p.stages};
-    if (threadIdx.x < p.stages) shared.handoff(threadIdx.x).init(1, kTeamWarps * kClusterSize);
-    publish_barriers<kClusterSize>();
+    Shared& shared = shared_memory<Shared>();
+    if (threadIdx.x == Block::kComputeWarps * kWarpSize) {
+      p.weights[tile(p, 0).product].prefetch_descriptor();
+      p.input.prefetch_descriptor();
+    }
+    set_up_barriers<kClusterSize>([&] {
+      for (Handoff& handoff : shared.handoffs) handoff.init(1, kTeamWarps * kClusterSize);
+    });
     Block::run(
         [&] {
           if (cute::elect_one_sync()) load(p, shared);

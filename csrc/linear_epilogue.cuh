@@ -16,9 +16,11 @@ struct LinearParams {
   const void* biases[kMaxProducts];  // each may be null
   void* outputs[kMaxProducts];
   const void* residual;
-  int rows, columns, depth, products;
-  int tile_rows, tiles, splits, panels_per_split, stages;
-  int weights_are_ready;  // no kernel still in flight writes them
+  Prefetch later_weights[4];
+  int rows, columns, panels;
+  Divisor column_tiles, products, splits;
+  int tile_rows, tiles, panels_per_split, stages;
+  int weights_are_ready;  // no kernel still in flight writes them or the biases
 };
 
 struct LinearTile {
@@ -46,7 +48,7 @@ struct WarpTile {
   ENCFUSE_DEVICE bool holds(int row, int column) const { return row < rows && column < columns; }
 
   // Starting from the bias keeps its load and its addition out of the epilogue.
-  ENCFUSE_DEVICE void start(Sums& sums) const {
+  ENCFUSE_DEVICE void load_bias(Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 4) {
       const int column = sums[0].column(i);
@@ -57,18 +59,9 @@ struct WarpTile {
   }
 };
 
-struct BiasedEpilogue {
-  static ENCFUSE_DEVICE void prefetch(const LinearParams& p, const LinearTile& t, int tile_columns) {
-    const int column = t.column + lane_index() * 16;
-    if (p.biases[t.product] && column < min(p.columns, t.column + tile_columns)) {
-      encfuse::prefetch(static_cast<const uint16_t*>(p.biases[t.product]) + column);
-    }
-  }
-};
-
 // output = activation(sums) + residual, rounded before the addition as PyTorch rounds it.
 template <Activation kActivation, bool kResidual>
-struct Finished : BiasedEpilogue {
+struct Finished {
   template <class T, int kColumns, int kSlabs, int kRegisters>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
     using Base = WarpTile<T, kColumns, kSlabs>;
@@ -104,15 +97,14 @@ struct Finished : BiasedEpilogue {
                       [&](int i, int at) { ahead[strip % kAhead][i] = Vector<T>::load(residual + at); });
     }
 
-    ENCFUSE_DEVICE void start(typename Base::Sums& sums) {
-      Base::start(sums);
+    ENCFUSE_DEVICE void start() {
       if constexpr (kResidual) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           if (strip < kAhead) {
             load_residual(strip);
           } else {
-            for_each_vector(strip, [&](int, int at) { encfuse::prefetch(residual + at); });
+            for_each_vector(strip, [&](int, int at) { prefetch(residual + at); });
           }
         }
       }
@@ -136,7 +128,7 @@ struct Finished : BiasedEpilogue {
 };
 
 // output[split] = sums in fp32, for the row kernel to add up. Four lanes fill a sector, so nothing is staged.
-struct Partial : BiasedEpilogue {
+struct Partial {
   template <class T, int kColumns, int kSlabs, int kRegisters>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
     using Base = WarpTile<T, kColumns, kSlabs>;
@@ -144,6 +136,8 @@ struct Partial : BiasedEpilogue {
 
     ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
         : Base(p, t, warp_row), output(static_cast<float*>(p.outputs[0]) + this->origin) {}
+
+    ENCFUSE_DEVICE void start() const {}
 
     ENCFUSE_DEVICE void finish(const typename Base::Sums& sums, uint8_t*) const {
 #pragma unroll

@@ -20,24 +20,19 @@ struct alignas(64) TensorMap {
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(this));
   }
 
-  ENCFUSE_DEVICE void prefetch(int column, int row) const {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(this, column, row);
-  }
-
   // Coordinates run from the innermost dimension outward. What lies outside the tensor arrives as zeros.
   template <class... Coordinates>
   ENCFUSE_DEVICE void load(void* destination, uint64_t* barrier, Coordinates... coordinates) const {
     cute::SM90_TMA_LOAD::copy(this, barrier, kNormalEviction, destination, coordinates...);
   }
 
-  // The same bytes land at the same offset in every block of the cluster.
-  template <int kClusterSize>
-  ENCFUSE_DEVICE void multicast(void* destination, uint64_t* barrier, int column, int row) const {
-    if constexpr (kClusterSize == 1) {
+  // The blocks of a cluster take turns to load a box into all of them, at the same offset.
+  template <int kSharers>
+  ENCFUSE_DEVICE void load_in_turn(int turn, void* destination, uint64_t* barrier, int column, int row) const {
+    if constexpr (kSharers == 1) {
       load(destination, barrier, column, row);
-    } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(this, barrier, (1 << kClusterSize) - 1, kNormalEviction,
-                                             destination, column, row);
+    } else if ((turn + blockIdx.x) % kSharers == 0) {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(this, barrier, (1 << kSharers) - 1, kNormalEviction, destination, column, row);
     }
   }
 };
@@ -84,6 +79,11 @@ class Handoff {
   ENCFUSE_DEVICE void wait_until_empty(const Cursor& cursor) const { wait(&empty, cursor.parity ^ 1); }
   ENCFUSE_DEVICE void wait_until_full(const Cursor& cursor) const { wait(&full, cursor.parity); }
 
+  // Does not block, so it can be asked a stage ahead and its latency hidden.
+  ENCFUSE_DEVICE bool is_full(const Cursor& cursor) const {
+    return Barrier::test_wait(&full, cursor.parity, true);
+  }
+
   // A loader either announces the bytes that its tensor-map loads will bring, or that its own stores are
   // done.
   ENCFUSE_DEVICE void expect(int bytes) { Barrier::arrive_and_expect_tx(&full, bytes); }
@@ -101,9 +101,13 @@ class Handoff {
   }
 };
 
-// Makes freshly initialised barriers visible to the block, the cluster and the copy engine.
-template <int kClusterSize = 1>
-ENCFUSE_DEVICE void publish_barriers() {
+constexpr int kMaxStages = 16;
+
+// Runs `initialise` on one thread, and makes its barriers visible to the block, the cluster and the copy
+// engine. Spread over lanes or in a run-time loop, each barrier would pay for a fence of its own.
+template <int kClusterSize = 1, class Initialise>
+ENCFUSE_DEVICE void set_up_barriers(Initialise initialise) {
+  if (warp_index() == 0 && cute::elect_one_sync()) initialise();
   cutlass::arch::fence_barrier_init();
   if constexpr (kClusterSize == 1) {
     __syncthreads();
@@ -142,9 +146,12 @@ struct Roles {
   }
 };
 
-ENCFUSE_DEVICE uint8_t* shared_memory() {
+// The shuffle hides the address's origin, which ptxas would otherwise read again, slowly, in every loop.
+template <class Layout>
+ENCFUSE_DEVICE Layout& shared_memory() {
   extern __shared__ __align__(1024) uint8_t bytes[];
-  return bytes;
+  return *static_cast<Layout*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, cute::cast_smem_ptr_to_uint(bytes), 0)));
 }
 
 }  // namespace encfuse

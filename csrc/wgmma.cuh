@@ -17,15 +17,19 @@ constexpr int kPanelColumns = 64;
 
 // The descriptor by which the tensor cores find a panel. It starts on a multiple of eight rows.
 struct Panel {
-  uint64_t descriptor;
+  uint32_t start;  // in units of 16 bytes
 
   static ENCFUSE_DEVICE Panel at(const void* address) {
-    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t{8 * kPanelRowBytes / 16} << 32;
-    return {kSwizzle128 | kEightRowStride | (cute::cast_smem_ptr_to_uint(address) & 0x3ffff) / 16};
+    return {(cute::cast_smem_ptr_to_uint(address) & 0x3ffff) / 16};
   }
 
-  ENCFUSE_DEVICE Panel down(int rows) const { return {descriptor + rows * (kPanelRowBytes / 16)}; }
-  ENCFUSE_DEVICE Panel right(int columns) const { return {descriptor + columns / 8}; }
+  ENCFUSE_DEVICE Panel down(int rows) const { return {start + rows * (kPanelRowBytes / 16)}; }
+  ENCFUSE_DEVICE Panel right(int columns) const { return {start + columns / 8}; }
+
+  ENCFUSE_DEVICE uint64_t descriptor() const {
+    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t{8 * kPanelRowBytes / 16} << 32;
+    return kSwizzle128 | kEightRowStride | start;
+  }
 };
 
 // Byte offset of the 16-byte vector `vector` of `row` in a panel.
@@ -86,8 +90,8 @@ ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, Panel left, Pa
                                      bool accumulate = true) {
   using Instruction = decltype(gmma::ss_op_selector<CuteType<T>, CuteType<T>, float, Shape<kColumns>>());
   static_assert(std::extent_v<typename Instruction::CRegisters> == kColumns / 2, "no such wgmma shape");
-  issue<Instruction>(sums.values, accumulate, std::make_index_sequence<kColumns / 2>{}, left.descriptor,
-                     right.descriptor);
+  issue<Instruction>(sums.values, accumulate, std::make_index_sequence<kColumns / 2>{}, left.descriptor(),
+                     right.descriptor());
 }
 
 // sums[:, kFirst : kFirst + kCount] += left @ right, over 16 rows of the panel.
@@ -98,7 +102,7 @@ ENCFUSE_DEVICE void times(Accumulator<kColumns>& sums, const Fragment& left, Pan
                                                     gmma::Major::K, gmma::Major::MN>());
   static_assert(std::extent_v<typename Instruction::CRegisters> == kCount / 2, "no such wgmma shape");
   issue<Instruction>(sums.values + kFirst / 2, true, std::make_index_sequence<kCount / 2>{}, left.words[0],
-                     left.words[1], left.words[2], left.words[3], right.descriptor);
+                     left.words[1], left.words[2], left.words[3], right.descriptor());
 }
 
 ENCFUSE_DEVICE void begin() { cute::warpgroup_arrive(); }

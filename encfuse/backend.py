@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
-from torch.fx import Graph, GraphModule, Interpreter
+from torch.fx import Graph, GraphModule
 
 from encfuse import analysis, passes
 from encfuse.ops import build, driver
@@ -40,15 +40,6 @@ def _source_digest() -> str:
     """Inductor's caches hold the layouts that our ops promised, so a change to the ops must miss them."""
     sources = sorted((Path(__file__).parent / "ops").glob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-def _bare_copy(graph: Graph) -> Graph:
-    """Dynamo's notes on a node would keep the model alive."""
-    copy = Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    for node in copy.nodes:
-        node.meta = {}
-    return copy
 
 
 def _warn_of_gradients(graph: Graph) -> None:
@@ -99,16 +90,13 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = Options.parse(options)
-    graph, original = module.graph, _bare_copy(module.graph)
-    attributes = GraphModule(module, original) if original.find_nodes(op="get_attr") else torch.nn.Module()
+    graph = module.graph
     weights = Weights(module, example_inputs)
 
     passes.rewrite(graph)
     _warn_of_gradients(graph)
     replay = (
-        Replay(graph, weights.indices, settings.graph_memory_mb * 2**20)
-        if _can_replay(graph, settings)
-        else None
+        Replay(graph, weights, settings.graph_memory_mb * 2**20) if _can_replay(graph, settings) else None
     )
     kernels = _bind_ops(graph)
     module.recompile()
@@ -120,10 +108,5 @@ def compile_graph(
         compiled: Any = compile_fx(module, list(example_inputs), config_patches=patches)
         built.result()
 
-    def run(*args: Any) -> Any:
-        current = weights.of(args)
-        if not weights.are_as_traced(current):
-            return Interpreter(attributes, graph=original).run(*args)
-        return replay(compiled, args, current) if replay else compiled(*args)
-
-    return run
+    call = replay or weights.checked_call
+    return lambda *args: call(compiled, args)

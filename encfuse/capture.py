@@ -31,6 +31,11 @@ def bytes_held(device: torch.device) -> int:
         return sum(pool.bytes_held for pool in _pools if pool.device == device)
 
 
+def device_frees(device: torch.device) -> int:
+    """How often the allocator has given memory back to the driver."""
+    return int(torch._C._cuda_memoryStats(device.index)["num_device_free"])
+
+
 def span_bytes(tensor: Tensor) -> int:
     """From a tensor's first element to the end of its last."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -151,20 +156,16 @@ class Pool:
         key: Any,
         function: Callable[[list[Tensor]], Sequence[Any]],
         inputs: Sequence[Tensor],
-        constants: frozenset[int],
     ) -> None:
-        """Record `function` on stand-ins for the inputs. Nothing runs. Nothing may write the constants."""
+        """Record `function` on stand-ins for the inputs. Nothing runs."""
         stream = torch.cuda.ExternalStream(self._stream, self.device)
         with self._lock, torch.cuda.device(self.device), torch.cuda.stream(stream), self._on_device:
             torch._C._cuda_beginAllocateCurrentThreadToPool(self.device.index, self._id)
             self._captures.append(None)
-            # A graph starts only after all earlier work, so its kernels may load the constants at any time.
-            token = driver.constant_addresses.set(constants)
             try:
                 stand_ins = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
                 recorded, outputs = self._record(lambda: function(stand_ins))
             finally:
-                driver.constant_addresses.reset(token)
                 torch._C._cuda_endAllocateToPool(self.device.index, self._id)
                 segments = torch.cuda.memory_snapshot(self._id, include_traces=False)
                 self.memory_bytes = sum(segment["total_size"] for segment in segments)

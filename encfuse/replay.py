@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,24 +11,43 @@ from torch import Tensor
 from torch.fx import Graph
 
 from encfuse import analysis, capture
+from encfuse.ops.lookahead import Lookahead
 from encfuse.passes.nodes import is_tensor, tensors_in, value
-from encfuse.weights import selector
+from encfuse.weights import Weights, selector
 
 _log = logging.getLogger("encfuse")
 
 # Copying this much in and out takes longer than the host needs to get a direct launch under way.
 _MOST_COPIED_BYTES = 256 * 2**20
-_SHAPES_REMEMBERED = 4096
+_CALLS_REMEMBERED = 4096
+
+Addresses = tuple[int, ...]
+
+
+def _addresses(tensors: Sequence[Tensor]) -> Addresses:
+    return tuple(map(Tensor.data_ptr, tensors))
+
+
+@dataclass
+class _WeightSet:
+    addresses: Addresses
+    pool: capture.Pool
+    watchers: list[Any]  # weak references to the weights' memory; the set goes when any of it does
+    device_frees: int = -1  # when the addresses were last seen to be in use
 
 
 class Replay:
-    def __init__(self, graph: Graph, weight_indices: Sequence[int], memory_cap: float) -> None:
+    def __init__(self, graph: Graph, weights: Weights, memory_cap: float) -> None:
+        self._weights = weights
         self._memory_cap = memory_cap
         placeholders = graph.find_nodes(op="placeholder")
         used = [index for index, node in enumerate(placeholders) if node.users and is_tensor(node)]
-        self._input_indices = sorted(set(used) - set(weight_indices))
+        self._input_indices = sorted(set(used) - set(weights.indices))
         self._inputs = selector(self._input_indices)
         self._numbers = selector([index for index, node in enumerate(placeholders) if not is_tensor(node)])
+        # Any one weight tells a model from its twin. Stale indices, unlike stale floats, could fault.
+        integers = [index for index in weights.indices if not value(placeholders[index]).is_floating_point()]
+        self._telltales = selector(weights.indices[:1] + integers)
 
         inputs = value(self._inputs(placeholders))
         outputs = tensors_in(value(graph.output_node().args))
@@ -37,30 +57,46 @@ class Replay:
         self._peak_per_input_byte = analysis.peak_bytes(graph) / traced_bytes
         self._copied_per_input_byte = 1 + sum(map(analysis.traced_bytes, outputs)) / traced_bytes
 
-        self._pools: dict[tuple[int, ...], capture.Pool] = {}
-        self._watchers: dict[tuple[int, ...], list[Any]] = {}
+        self._sets: dict[Addresses, _WeightSet] = {}
+        self._likely: dict[Addresses, _WeightSet] = {}
+        self._guesses_well = True
         self._sightings: dict[int, int] = {}
 
-    def __call__(self, compiled: Callable[..., Any], args: Sequence[Any], weights: tuple[Tensor, ...]) -> Any:
+    def __call__(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         if torch._C._cuda_isCurrentStreamCapturing():
-            return compiled(*args)
-        addresses = tuple(map(Tensor.data_ptr, weights))
+            return self._weights.checked_call(compiled, args)
         inputs = self._inputs(args)
         key = self._numbers(args)
         if self._shapes_vary:
             key += tuple((tensor.shape, tensor.stride()) for tensor in inputs)
-        pool = self._pools.get(addresses)
-        if pool and (graph := pool.graphs.get(key)):
-            return pool.run(graph, inputs)
 
-        # The direct call also loads kernels and makes library handles, which a capture must not do.
-        outputs = compiled(*args)
+        # Checking every weight takes a tenth of a small call, so launch first and check while the GPU works.
+        # The launch reads only memory that is still mapped, and a wrong guess is thrown away.
+        telltales = _addresses(self._telltales(args))
+        likely, frees, guess = self._likely.get(telltales), capture.device_frees(self._device), None
+        if likely and likely.device_frees == frees and (graph := likely.pool.graphs.get(key)):
+            guess = likely.pool.run(graph, inputs)
+        weights = self._weights.of(args)
+        if not self._weights.are_as_traced(weights):
+            return self._weights.checked_call(compiled, args)
+        addresses = _addresses(weights)
+        if likely and guess is not None:
+            if addresses == likely.addresses:
+                return guess
+            self._guesses_well = False
+            self._likely.clear()
+
+        known = self._sets.get(addresses)
+        if known and (graph := known.pool.graphs.get(key)):
+            if self._guesses_well:
+                known.device_frees, self._likely[telltales] = frees, known
+            return known.pool.run(graph, inputs)
         if self._is_second_sighting(hash((addresses, key))) and self._is_worthwhile(inputs):
-            self._capture(pool or self._new_pool(addresses, weights), key, compiled, args, addresses)
-        return outputs
+            return self._call_and_capture(compiled, args, known or self._new_set(weights), key)
+        return compiled(*args)
 
     def _is_second_sighting(self, call: int) -> bool:
-        if len(self._sightings) >= _SHAPES_REMEMBERED:
+        if len(self._sightings) >= _CALLS_REMEMBERED:
             self._sightings.clear()
         self._sightings[call] = count = self._sightings.get(call, 0) + 1
         return count == 2
@@ -75,31 +111,31 @@ class Replay:
             return False
         return True
 
-    def _new_pool(self, addresses: tuple[int, ...], weights: tuple[Tensor, ...]) -> capture.Pool:
-        """The pool goes when any of its weights goes."""
-        pools, watchers = self._pools, self._watchers
+    def _new_set(self, weights: Sequence[Tensor]) -> _WeightSet:
+        addresses = _addresses(weights)
 
         def forget(_: Any) -> None:
-            pools.pop(addresses, None)
-            watchers.pop(addresses, None)
+            self._sets.pop(addresses, None)
+            self._likely.clear()
             self._sightings.clear()
 
-        watchers[addresses] = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        return pools.setdefault(addresses, capture.Pool(self._device))
+        watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        return self._sets.setdefault(addresses, _WeightSet(addresses, capture.Pool(self._device), watchers))
 
-    def _capture(
-        self,
-        pool: capture.Pool,
-        key: Any,
-        compiled: Callable[..., Any],
-        args: Sequence[Any],
-        addresses: tuple[int, ...],
-    ) -> None:
+    def _call_and_capture(
+        self, compiled: Callable[..., Any], args: Sequence[Any], weights: _WeightSet, key: Any
+    ) -> Any:
         def call_with(stand_ins: list[Tensor]) -> Any:
             replaced = dict(zip(self._input_indices, stand_ins, strict=True))
             return compiled(*(replaced.get(index, arg) for index, arg in enumerate(args)))
 
+        # The direct call also loads kernels and makes this thread's library handles, as a capture must not.
+        lookahead = Lookahead(frozenset(weights.addresses))
+        with lookahead.active(capturing=False):
+            outputs = compiled(*args)
         try:
-            pool.capture(key, call_with, self._inputs(args), frozenset(addresses))
-        except RuntimeError as error:  # the call has its answer already, and later ones launch directly
+            with lookahead.active(capturing=True):
+                weights.pool.capture(key, call_with, self._inputs(args))
+        except RuntimeError as error:
             _log.warning("launching directly: a CUDA graph could not be captured: %s", error)
+        return outputs

@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Interpreter
 
 from encfuse.analysis import is_weight
 
@@ -30,6 +30,17 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
+def _unfused(module: GraphModule) -> Callable[..., Any]:
+    """The graph as it is now, without Dynamo's notes on its nodes, which would keep the model alive."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.meta = {}
+    has_attributes = any(node.op in ("get_attr", "call_module") for node in graph.nodes)
+    root = GraphModule(module, graph) if has_attributes else nn.Module()
+    return lambda *args: Interpreter(root, graph=graph).run(*args)
+
+
 class _Trace:
     is_current = True
 
@@ -41,6 +52,7 @@ class Weights:
         inputs = module.graph.find_nodes(op="placeholder")
         self.indices = [index for index, node in enumerate(inputs) if is_weight(node)]
         self._select = selector(self.indices)
+        self._unfused = _unfused(module)
         self._held = (*module.parameters(), *module.buffers())  # under freezing, Dynamo passes no weights
         self._layouts = [_layout(weight) for weight in self.of(example_inputs)]
         self._fast_check: Callable[..., bool] = lambda *_: False
@@ -55,6 +67,9 @@ class Weights:
 
     def of(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         return self._select(args) + self._held
+
+    def checked_call(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return (compiled if self.are_as_traced(self.of(args)) else self._unfused)(*args)
 
     def are_as_traced(self, weights: tuple[Tensor, ...]) -> bool:
         """If they are not, the next call is traced anew."""

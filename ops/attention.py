@@ -7,8 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import attention_tiles, checks, driver
-from encfuse.ops.kernel import Float, Int, Kernel, Long, Pointer, TensorMap, instance, parameters
-from encfuse.ops.layout import aligned_rows, is_symbolic
+from encfuse.ops.kernel import (
+    Divisor,
+    Float,
+    Int,
+    Kernel,
+    Long,
+    Pointer,
+    TensorMap,
+    divisor,
+    instance,
+    parameters,
+)
+from encfuse.ops.layout import aligned_rows, ceil_div, is_symbolic
 from encfuse.ops.op import Op, register
 
 EMPTY_ROWS = ("zero", "mean", "nan")
@@ -26,7 +37,8 @@ _Params = parameters(
     key_mask_strides=Long * 2,
     bias_strides=Long * 4,
     value_strides=Long * 3,
-    heads=Int,
+    groups=Divisor,
+    heads=Divisor,
     queries=Int,
     keys=Int,
     items=Int,
@@ -46,7 +58,7 @@ def _specialise(
     key_mask: torch.dtype | None,
     bias: torch.dtype | None,
 ) -> Kernel:
-    sizes = (head_size, tiling.keys, tiling.warpgroups, tiling.blocks_per_sm)
+    sizes = (head_size, tiling.keys, tiling.warpgroups, tiling.splits_keys)
     return Kernel("attention.cuh", instance("Attention", dtype, *sizes, key_mask, bias), _Params)
 
 
@@ -98,8 +110,8 @@ class Attention(Op[Tensor]):
             raise checks.Unsupported(f"`scale` is {self.scale}; the kernel takes positive scales")
 
     def allocate(self) -> Tensor:
-        query = self.query
-        return torch.empty_permuted(query.shape, (0, 2, 1, 3), dtype=query.dtype, device=query.device)
+        _, heads, queries, size = self.query.shape
+        return self.query.new_empty_strided(self.query.shape, (queries * heads * size, size, heads * size, 1))
 
     def _additive_mask(self) -> Tensor | None:
         if self.key_mask is None and self.bias is None:
@@ -115,6 +127,8 @@ class Attention(Op[Tensor]):
         return mask
 
     def reference(self) -> Tensor:
+        if not self.query.numel():  # cuDNN's attention returns None
+            return self.allocate()
         mask = self._additive_mask()
         if mask is None:
             output = F.scaled_dot_product_attention(
@@ -161,7 +175,8 @@ class Attention(Op[Tensor]):
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),
             bias_strides=() if self.bias is None else self.bias.expand(shape).stride(),
             value_strides=value.stride()[:3],
-            heads=heads,
+            groups=divisor(ceil_div(queries, plan.group_tiles * attention_tiles.QUERY_ROWS)),
+            heads=divisor(heads),
             queries=queries,
             keys=keys,
             items=plan.items,

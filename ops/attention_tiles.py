@@ -3,13 +3,20 @@
 import functools
 from dataclasses import dataclass
 
-from encfuse.ops.driver import PANEL_COLUMNS, PANEL_ROW_BYTES, shared_bytes_per_block
-from encfuse.ops.layout import ceil_div
+from encfuse.ops.driver import (
+    EXCLUSIVE_SHARED_BYTES,
+    MAX_SHARED_BYTES,
+    MAX_STAGES,
+    PANEL_COLUMNS,
+    PANEL_ROW_BYTES,
+)
+from encfuse.ops.layout import ceil_div, round_up
 
 QUERY_ROWS = 64
 _QUERY_SLOTS = 2
+_KEY_SPLITS = 3
 _CONTROL_BYTES = 1024
-_MAX_STAGES = 16
+
 _BLOCK_OVERHEAD_KEYS = 24  # what one more pass of the online softmax costs
 
 
@@ -17,7 +24,7 @@ _BLOCK_OVERHEAD_KEYS = 24  # what one more pass of the online softmax costs
 class Tiling:
     keys: int
     warpgroups: int
-    blocks_per_sm: int
+    splits_keys: bool
 
 
 @dataclass(frozen=True)
@@ -32,39 +39,55 @@ class Plan:
 
 def _key_blocks(head_size: int) -> tuple[int, ...]:
     """Scores and output share the registers, so a wider head leaves room for fewer keys."""
-    return (64, 80, 112, 128, 144) if head_size <= 64 else (64, 80, 112) if head_size <= 96 else (64, 80)
+    return (64, 80, 96) if head_size <= 64 else (64, 80)
 
 
-def _tiling(keys: int, few_tiles: bool) -> Tiling:
-    return Tiling(keys, 1, 2) if few_tiles else Tiling(keys, 3, 1)
+def _tiling(block: int, head_size: int, few_tiles: bool, one_block: bool) -> Tiling:
+    if few_tiles:
+        return Tiling(block, 1 if one_block else _KEY_SPLITS, splits_keys=True)
+    return Tiling(block, 4 if head_size <= 80 else 3, splits_keys=False)
 
 
 def menu(head_size: int) -> list[Tiling]:
-    return [_tiling(keys, few_tiles) for keys in _key_blocks(head_size) for few_tiles in (True, False)]
+    forms = ((True, True), (True, False), (False, False))
+    return [_tiling(block, head_size, *form) for block in _key_blocks(head_size) for form in forms]
 
 
 def plan_with(
     tiling: Tiling, heads: int, queries: int, keys: int, head_size: int, multiprocessors: int
 ) -> Plan:
     row_bytes = ceil_div(head_size, PANEL_COLUMNS) * PANEL_ROW_BYTES
-    fixed_bytes = tiling.warpgroups * _QUERY_SLOTS * QUERY_ROWS * row_bytes + _CONTROL_BYTES
-    stage_bytes = 2 * tiling.keys * row_bytes
-    room = min((shared_bytes_per_block(tiling.blocks_per_sm) - fixed_bytes) // stage_bytes, _MAX_STAGES)
+    slot_bytes, stage_bytes = _QUERY_SLOTS * QUERY_ROWS * row_bytes, 2 * tiling.keys * row_bytes
+    if tiling.splits_keys:
+        partial_bytes = QUERY_ROWS * (round_up(head_size, 16) + 8) * 4
+        fixed_bytes = _CONTROL_BYTES + slot_bytes + (tiling.warpgroups - 1) * partial_bytes
+    else:
+        fixed_bytes = _CONTROL_BYTES + tiling.warpgroups * slot_bytes
+    room = min((MAX_SHARED_BYTES - fixed_bytes) // stage_bytes, MAX_STAGES)
     key_blocks, query_tiles = ceil_div(keys, tiling.keys), ceil_div(queries, QUERY_ROWS)
-    slots = multiprocessors * tiling.blocks_per_sm
 
     # A whole head reads its keys once, if they fit twice over and there are heads enough to go round.
-    whole_heads = 2 * key_blocks <= room and heads >= 2 * slots
-    group_tiles = query_tiles if whole_heads else min(query_tiles, tiling.warpgroups)
+    whole_heads = 2 * key_blocks <= room and heads >= 2 * multiprocessors
+    group_tiles = (
+        1 if tiling.splits_keys else query_tiles if whole_heads else min(query_tiles, tiling.warpgroups)
+    )
     items = heads * ceil_div(query_tiles, group_tiles)
-    blocks = min(items, slots)
+    blocks = items if tiling.splits_keys else min(items, multiprocessors)
     stages = min(room, key_blocks * ceil_div(items, blocks))
-    return Plan(tiling, group_tiles, items, blocks, stages, fixed_bytes + stages * stage_bytes)
+    shared_bytes = max(fixed_bytes + stages * stage_bytes, EXCLUSIVE_SHARED_BYTES)
+    return Plan(tiling, group_tiles, items, blocks, stages, shared_bytes)
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(heads: int, queries: int, keys: int, head_size: int, multiprocessors: int) -> Plan:
     """`heads` counts those of the whole batch."""
-    block = min(_key_blocks(head_size), key=lambda size: ceil_div(keys, size) * (size + _BLOCK_OVERHEAD_KEYS))
-    few_tiles = heads * ceil_div(queries, QUERY_ROWS) <= 2 * multiprocessors
-    return plan_with(_tiling(block, few_tiles), heads, queries, keys, head_size, multiprocessors)
+    few_tiles = heads * ceil_div(queries, QUERY_ROWS) <= multiprocessors
+    at_once = _KEY_SPLITS if few_tiles else 1
+
+    def cost(block: int) -> int:
+        merge = _BLOCK_OVERHEAD_KEYS * 2 if few_tiles and keys > block else 0
+        return ceil_div(keys, at_once * block) * (block + _BLOCK_OVERHEAD_KEYS) + merge
+
+    block = min(_key_blocks(head_size), key=cost)
+    tiling = _tiling(block, head_size, few_tiles, one_block=keys <= block)
+    return plan_with(tiling, heads, queries, keys, head_size, multiprocessors)

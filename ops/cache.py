@@ -9,14 +9,12 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _configured_folder() -> Path:
-    chosen = os.environ.get("ENCFUSE_CACHE_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("encfuse")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "encfuse")
+    return Path(os.environ.get("ENCFUSE_CACHE_DIR") or default).expanduser().absolute()
 
 
 def _is_trusted(folder: Path) -> bool:

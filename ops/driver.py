@@ -1,6 +1,5 @@
 """Load and launch kernels through the CUDA driver."""
 
-import contextvars
 import ctypes
 import functools
 import warnings
@@ -12,17 +11,15 @@ from cuda.bindings import driver as cu
 from encfuse.ops import build
 from encfuse.ops.kernel import Kernel, TensorMap
 
-SHARED_BYTES_PER_SM = 228 * 1024
-_RESERVED_SHARED_BYTES = 1024  # by the system, for each block
+MAX_SHARED_BYTES = 227 * 1024
+EXCLUSIVE_SHARED_BYTES = 114 * 1024
+"""More than half a multiprocessor's. A kernel that starts early is placed wherever there is room, and
+two of its blocks on one multiprocessor would take twice as long while others stand idle."""
 _H100_MULTIPROCESSORS = 132
 
 PANEL_ROW_BYTES = 128
 PANEL_COLUMNS = 64
-
-constant_addresses: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
-    "constant_addresses", default=frozenset()
-)
-"""Tensors that no kernel in flight can be writing, so that they may be read before the dependency wait."""
+MAX_STAGES = 16
 
 
 class DriverError(RuntimeError):
@@ -35,10 +32,6 @@ def call(function: Any, *arguments: Any) -> Any:
     if status:
         raise DriverError(f"{function.__name__} failed: {status.name}")
     return results[0] if results else None
-
-
-def shared_bytes_per_block(blocks_per_sm: int) -> int:
-    return SHARED_BYTES_PER_SM // blocks_per_sm - _RESERVED_SHARED_BYTES
 
 
 @functools.cache
@@ -93,7 +86,7 @@ def _load(kernel: Kernel, device_index: int) -> tuple[Any, int]:
     function = call(cu.cuModuleGetFunction, module, kernel.name.encode())
     attribute = cu.CUfunction_attribute
     static = call(cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-    dynamic = shared_bytes_per_block(1) - static
+    dynamic = MAX_SHARED_BYTES - static
     call(cu.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
     # Kernels overlap on a multiprocessor only if they agree on how it splits its L1 from its shared memory.
     call(cu.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)

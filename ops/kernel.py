@@ -14,6 +14,18 @@ Long = ctypes.c_int64
 Float = ctypes.c_float
 TensorMap = ctypes.c_uint8 * 128
 
+
+class Divisor(ctypes.Structure):
+    _fields_ = (("value", ctypes.c_uint32), ("multiplier", ctypes.c_uint32), ("shift", ctypes.c_uint32))
+
+
+@functools.lru_cache(maxsize=4096)
+def divisor(value: int) -> Divisor:
+    """`n * multiplier >> shift == n // value` for every `n` below 2**31."""
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, -(-(1 << shift) // value), shift)
+
+
 C_TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",

@@ -1,5 +1,6 @@
 """Launch the matrix product of csrc/linear.cuh, and the row kernel that may follow it."""
 
+import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -9,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import checks, driver, rows, tiles
-from encfuse.ops.kernel import Int, Kernel, Pointer, TensorMap, instance, parameters
-from encfuse.ops.layout import aligned_rows, dense, is_symbolic, matrix, row_count
+from encfuse.ops import checks, driver, lookahead, rows, tiles
+from encfuse.ops.kernel import Divisor, Int, Kernel, Pointer, TensorMap, divisor, instance, parameters
+from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matrix, round_up, row_count
 
 MAX_PRODUCTS = 3
 _LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
@@ -25,19 +26,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
 }
 
+
+class _Prefetch(ctypes.Structure):
+    _fields_ = (("start", Pointer), ("bytes", Int), ("bytes_per_block", Int))
+
+
 _Params = parameters(
     input=TensorMap,
     weights=TensorMap * MAX_PRODUCTS,
     biases=Pointer * MAX_PRODUCTS,
     outputs=Pointer * MAX_PRODUCTS,
     residual=Pointer,
+    later_weights=_Prefetch * lookahead.MAX_SPANS,
     rows=Int,
     columns=Int,
-    depth=Int,
-    products=Int,
+    panels=Int,
+    column_tiles=Divisor,
+    products=Divisor,
+    splits=Divisor,
     tile_rows=Int,
     tiles=Int,
-    splits=Int,
     panels_per_split=Int,
     stages=Int,
     weights_are_ready=Int,
@@ -142,23 +150,28 @@ class Product:
         sums = outputs
         if split:
             sums = [input.new_empty((plan.splits, shape.rows, shape.columns), dtype=torch.float32)]
-        weight_rows = plan.tiling.columns // plan.tiling.cluster_size
+
         params = _Params(
             input=driver.panel_map(input, plan.tile_rows),
-            weights=tuple(driver.panel_map(weight, weight_rows) for weight in weights),
+            weights=tuple(driver.panel_map(weight, plan.tiling.columns) for weight in weights),
             biases=tuple(map(driver.address, biases)),
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
+            later_weights=tuple(
+                (start, size, round_up(ceil_div(size, plan.blocks), 128))
+                for start, size in lookahead.spans_after(weights)
+            ),
             rows=shape.rows,
             columns=shape.columns,
-            depth=shape.depth,
-            products=shape.products,
+            panels=ceil_div(shape.depth, driver.PANEL_COLUMNS),
+            column_tiles=divisor(plan.column_tiles),
+            products=divisor(shape.products),
+            splits=divisor(plan.splits),
             tile_rows=plan.tile_rows,
             tiles=plan.tiles,
-            splits=plan.splits,
             panels_per_split=plan.panels_per_split,
             stages=plan.stages,
-            weights_are_ready=driver.constant_addresses.get().issuperset(map(driver.address, weights)),
+            weights_are_ready=lookahead.are_ready(*weights, *biases),
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)
         if split:

@@ -1,15 +1,25 @@
 """Choose a matrix product's tiles from a closed menu, by a model of the cycles that each would take."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from encfuse.ops.driver import PANEL_COLUMNS, PANEL_ROW_BYTES, shared_bytes_per_block
+from encfuse.ops.driver import (
+    EXCLUSIVE_SHARED_BYTES,
+    MAX_SHARED_BYTES,
+    MAX_STAGES,
+    PANEL_COLUMNS,
+    PANEL_ROW_BYTES,
+)
 from encfuse.ops.layout import ceil_div, round_up
 
-MAX_SPLITS = 8
-_MAX_STAGES = 16
-_HANDOFF_BYTES = 16
+MAX_SPLITS = 4
+_POWER_BOUND_FLOPS = 10e9
+_WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its predecessor's has gone
+_FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
+
+_BARRIER_BYTES = 1024
 _STAGING_BYTES_PER_WARPGROUP = 64 * PANEL_ROW_BYTES
 
 
@@ -25,14 +35,16 @@ class Tiling:
     blocks_per_sm: int
 
 
-MANY_ROWS = (Tiling(128, 128, 1, 2, 2, 1), Tiling(128, 256, 2, 1, 2, 1))
-# These take half a multiprocessor, so that the next kernel can load its weights in the other half.
+MANY_ROWS = (
+    Tiling(128, 96, 1, 2, 1, 1),
+    Tiling(128, 128, 1, 2, 2, 1),
+    Tiling(128, 192, 1, 2, 2, 1),
+    Tiling(128, 256, 2, 1, 2, 1),
+)
+# These keep to half of the registers, so that their neighbours in the stream can overlap with them.
 FEW_ROWS = (
-    Tiling(64, 32, 1, 1, 1, 2),
-    Tiling(64, 48, 1, 1, 1, 2),
-    Tiling(64, 64, 1, 1, 1, 2),
-    Tiling(64, 128, 1, 1, 1, 2),
-    Tiling(128, 96, 2, 1, 1, 2),
+    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (32, 48, 64)),
+    *(Tiling(128, columns, 2, 1, 1, 2) for columns in (48, 64, 80, 96)),
 )
 
 
@@ -48,6 +60,7 @@ class Shape:
 class Plan:
     tiling: Tiling
     tile_rows: int
+    column_tiles: int
     splits: int
     panels_per_split: int
     tiles: int
@@ -58,36 +71,45 @@ class Plan:
 
 def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -> Plan:
     row_tiles = round_up(ceil_div(shape.rows, tiling.rows), tiling.cluster_size)
+    column_tiles = ceil_div(shape.columns, tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads.
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
     panels = ceil_div(shape.depth, PANEL_COLUMNS)
     panels_per_split = ceil_div(panels, splits)
     splits = ceil_div(panels, panels_per_split)
-    tiles = row_tiles * ceil_div(shape.columns, tiling.columns) * shape.products * splits
-    blocks = min(tiles, multiprocessors * tiling.blocks_per_sm // tiling.cluster_size * tiling.cluster_size)
+    tiles = row_tiles * column_tiles * shape.products * splits
+    blocks = min(tiles, multiprocessors // tiling.cluster_size * tiling.cluster_size)
 
-    staging_bytes = tiling.teams * tiling.team_warpgroups * _STAGING_BYTES_PER_WARPGROUP
-    stage_bytes = (tile_rows + tiling.columns) * PANEL_ROW_BYTES + _HANDOFF_BYTES
-    room = (shared_bytes_per_block(tiling.blocks_per_sm) - staging_bytes) // stage_bytes
-    stages = min(room, panels_per_split * ceil_div(tiles, blocks), _MAX_STAGES)
+    fixed_bytes = _BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * _STAGING_BYTES_PER_WARPGROUP
+    stage_bytes = (tile_rows + tiling.columns) * PANEL_ROW_BYTES
+    room = (
+        (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
+    ) // stage_bytes
+    stages = min(room, panels_per_split * ceil_div(tiles, blocks), MAX_STAGES)
     stages = max(stages, 2)  # a stage is released only once the next has been started
-    shared_bytes = stages * stage_bytes + staging_bytes
-    return Plan(tiling, tile_rows, splits, panels_per_split, tiles, blocks, stages, shared_bytes)
+    shared_bytes = max(stages * stage_bytes + fixed_bytes, EXCLUSIVE_SHARED_BYTES)
+    return Plan(
+        tiling, tile_rows, column_tiles, splits, panels_per_split, tiles, blocks, stages, shared_bytes
+    )
 
 
 def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
+    """The coefficients are fitted to sweeps of every tiling over encoder shapes on an H100."""
     tiling = plan.tiling
-    products = tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns)
-    loads = (plan.tile_rows + tiling.columns / tiling.cluster_size) * PANEL_ROW_BYTES / 48
-    epilogue = plan.tile_rows * tiling.columns / 16
-    waves = ceil_div(plan.tiles, multiprocessors)
-    exposed_epilogues = 1 if tiling.teams == 2 else waves
-    total = waves * plan.panels_per_split * max(products * 1.0, loads) + exposed_epilogues * epilogue
-    if tiling.blocks_per_sm == 1:
-        total += 2000
-    if plan.splits > 1:
-        total += plan.splits * shape.rows * shape.columns * 8 / (multiprocessors * 32)
-    return total
+    waves = plan.tiles / plan.blocks
+    # A 128-byte row costs a cycle on its way into the multiprocessor, and one on the path that all share.
+    own_rows = plan.tile_rows + tiling.columns
+    shared_rows = (plan.tile_rows + tiling.columns / tiling.cluster_size) * plan.blocks / multiprocessors
+    panel = max(tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), own_rows + shared_rows)
+    if 2 * shape.rows * shape.columns * shape.depth * shape.products > _POWER_BOUND_FLOPS:
+        # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
+        panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
+    else:
+        waves = math.ceil(waves)
+    epilogues = (1 if tiling.teams == 2 else waves) * 0.1 * plan.tile_rows * tiling.columns
+    partial_sums = 0.4 * plan.splits * shape.rows * shape.columns / multiprocessors if plan.splits > 1 else 0
+    start = 0 if tiling.blocks_per_sm > 1 else _WHOLE_MULTIPROCESSOR_CYCLES
+    return start + waves * plan.panels_per_split * panel + epilogues + partial_sums
 
 
 def candidates(shape: Shape, multiprocessors: int, may_split: bool) -> Iterator[Plan]:

@@ -29,7 +29,7 @@ def test_kernel_matches_reference(name, nan_filled, launched):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", tiles.MANY_ROWS + tiles.FEW_ROWS, ids=str)
 def test_every_product_tiling(tiling, nan_filled, monkeypatch):
-    for splits in (1, 3, 8) if tiling in tiles.FEW_ROWS else (1,):
+    for splits in (1, 3, 4) if tiling in tiles.FEW_ROWS else (1,):
         monkeypatch.setattr(
             tiles, "choose", lambda shape, count, _, n=splits: tiles.plan_with(tiling, shape, n, count)
         )
