@@ -50,10 +50,23 @@ def _tower(width: int, layers: int, heads: int, mlp: int, **more: Any) -> dict[s
     return {**sizes, "intermediate_size": mlp, **more}
 
 
+def _swin(
+    model_class: str, width: int, depths: list[int], window: int, size: tuple[int, int], **more: Any
+) -> Family:
+    heads = [width // 32 * 2**stage for stage in range(4)]
+    config = {"embed_dim": width, "depths": depths, "num_heads": heads, "window_size": window}
+    return Family(model_class, {**config, "image_size": min(size), **more}, _images(*size))
+
+
 TEXT_L = Family("CLIPTextModel", _tower(768, 12, 12, 3072), _captions)
 VIT_B32 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=32), _images(224, 224))
-VIT_B16 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=16), _images(224, 224))
 VIT_L14 = Family("CLIPVisionModel", _tower(1024, 24, 16, 4096, patch_size=14), _images(224, 224))
+
+SWIN_T = _swin("SwinModel", 96, [2, 2, 6, 2], 7, (224, 224))
+SWIN_B = _swin("SwinModel", 128, [2, 2, 18, 2], 12, (384, 384))
+DONUT = _swin("DonutSwinModel", 128, [2, 2, 14, 2], 10, (2560, 1920))
+SWIN_L_BACKBONE = _swin("SwinBackbone", 192, [2, 2, 18, 2], 12, (800, 1333), out_indices=[1, 2, 3, 4])
+SWINV2_B = _swin("Swinv2Model", 128, [2, 2, 18, 2], 16, (256, 256))
 
 ROWS = {
     "text-1": Row(TEXT_L, 1, F16),
@@ -62,4 +75,10 @@ ROWS = {
     "b32-256": Row(VIT_B32, 256, F16),
     "l14-1": Row(VIT_L14, 1, F16),
     "l14-64": Row(VIT_L14, 64, F16),
+    "swin-t-1": Row(SWIN_T, 1, F16),
+    "swin-t-128": Row(SWIN_T, 128, F16),
+    "swin-b-32": Row(SWIN_B, 32, BF16),
+    "donut-1": Row(DONUT, 1, BF16),
+    "swin-l-2": Row(SWIN_L_BACKBONE, 2, F16),
+    "swinv2-b-32": Row(SWINV2_B, 32, BF16),
 }

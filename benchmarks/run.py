@@ -95,7 +95,7 @@ def print_figures(row: str, contender: str, figures: Figures) -> None:
 def summarise(results: dict[str, dict[str, Figures]]) -> bool:
     """Print a table of the rows, and return whether encfuse gave the same answer on all of them."""
     print(
-        "\n| Row | Eager, ms | Best peer | Peer, ms | encfuse, ms | Speed-up | Memory, MB | Peer's, MB | Error / eager's |"
+        "\n| Row | Eager, ms | Best peer | Peer, ms | encfuse, ms | Speed-up | MB | Peer's MB | Error ratio |"
     )
     print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
     speed_ups, all_right = [], True
@@ -111,8 +111,8 @@ def summarise(results: dict[str, dict[str, Figures]]) -> bool:
         all_right &= ratio <= ERROR_RATIO
         speed_ups.append(peer["ms"] / ours["ms"])
         print(
-            f"| {row} | {eager['ms']:.3g} | {best} | {peer['ms']:.3g} | {ours['ms']:.3g} | {speed_ups[-1]:.2f}x "
-            f"| {ours['peak_mb']:.0f} | {peer['peak_mb']:.0f} | {ratio:.2f} |"
+            f"| {row} | {eager['ms']:.3g} | {best} | {peer['ms']:.3g} | {ours['ms']:.3g} "
+            f"| {speed_ups[-1]:.2f}x | {ours['peak_mb']:.0f} | {peer['peak_mb']:.0f} | {ratio:.2f} |"
         )
     if speed_ups:
         print(f"\nGeometric mean: {statistics.geometric_mean(speed_ups):.2f}x")

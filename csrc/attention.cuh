@@ -58,7 +58,8 @@ struct Attention {
   struct Shared {
     Handoff query_handoffs[kQuerySlots][kWarpgroups];
     StageControl controls[kMaxStages];
-    alignas(1024) QueryTile queries[kQuerySlots][kSplitsKeys ? 1 : kWarpgroups];  // each doubles as the staging of its output
+    alignas(1024) QueryTile
+        queries[kQuerySlots][kSplitsKeys ? 1 : kWarpgroups];  // each doubles as the staging of its output
 
     ENCFUSE_DEVICE Stage& stage(int slot) { return reinterpret_cast<Stage*>(this + 1)[slot]; }
     ENCFUSE_DEVICE Partial* partials(const Params& p) { return reinterpret_cast<Partial*>(&stage(p.stages)); }
@@ -248,7 +249,8 @@ struct Attention {
       if (warp >= 4) {
         Partial& mine = partials[warp / 4 - 1];
 #pragma unroll
-        for (int i = 0; i < kQuads; ++i) mine[i][thread] = {output[4 * i], output[4 * i + 1], output[4 * i + 2], output[4 * i + 3]};
+        for (int i = 0; i < kQuads; ++i)
+          mine[i][thread] = {output[4 * i], output[4 * i + 1], output[4 * i + 2], output[4 * i + 3]};
         mine[kQuads][thread] = {maxima[0], maxima[1], sums[0], sums[1]};
       }
       cutlass::arch::NamedBarrier::sync(Block::kComputeWarps * kWarpSize, 0);
@@ -256,9 +258,12 @@ struct Attention {
 #pragma unroll
       for (int other = 0; other < kWarpgroups - 1; ++other) {
         const float4 state = partials[other][kQuads][thread];
-        const float ours[] = {softmax.raise(0, fmaxf(maxima[0], state.x)), softmax.raise(1, fmaxf(maxima[1], state.y))};
+        const float ours[] = {softmax.raise(0, fmaxf(maxima[0], state.x)),
+                              softmax.raise(1, fmaxf(maxima[1], state.y))};
         const float theirs[] = {softmax.factor_from(0, state.x), softmax.factor_from(1, state.y)};
-        auto blend = [&](float& value, float addend, int half) { value = value * ours[half] + addend * theirs[half]; };
+        auto blend = [&](float& value, float addend, int half) {
+          value = value * ours[half] + addend * theirs[half];
+        };
         blend(sums[0], state.z, 0), blend(sums[1], state.w, 1);
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {

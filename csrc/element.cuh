@@ -42,6 +42,14 @@ ENCFUSE_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the value is uniform, which frees vector registers.
 ENCFUSE_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
+// The shuffle hides the address's origin, which ptxas would otherwise read again, slowly, in every loop.
+template <class Layout>
+ENCFUSE_DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  return *static_cast<Layout*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, uint32_t(__cvta_generic_to_shared(bytes)), 0)));
+}
+
 // Two 16-bit elements in one register.
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
@@ -84,6 +92,16 @@ struct Vector {
     return vector;
   }
 
+  // From an optional tensor.
+  static ENCFUSE_DEVICE Vector load_or(const void* tensor, int64_t at, float absent) {
+    return tensor ? load(static_cast<const T*>(tensor) + at) : of([&](int) { return absent; });
+  }
+
+  ENCFUSE_DEVICE void store_shared(void* address) const {
+    static_assert(kWords == 4);
+    *static_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
+  }
+
   // To global memory.
   ENCFUSE_DEVICE void store(void* address) const {
 #pragma unroll
@@ -116,6 +134,22 @@ struct Vector {
       const float2 pair = unpack<T>(words[i / 2]);
       return i % 2 ? pair.y : pair.x;
     }
+  }
+
+  ENCFUSE_DEVICE float sum() const {
+    const Vector& x = *this;
+    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+  }
+
+  ENCFUSE_DEVICE float squares_about(float mean) const {
+    float squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) squares = fmaf((*this)[i] - mean, (*this)[i] - mean, squares);
+    return squares;
+  }
+
+  ENCFUSE_DEVICE Vector normalised(float mean, float scale, const Vector& weight, const Vector& bias) const {
+    return of([&](int i) { return fmaf(((*this)[i] - mean) * scale, weight[i], bias[i]); });
   }
 
   ENCFUSE_DEVICE Vector operator+(const Vector& other) const {

@@ -10,8 +10,8 @@
 namespace encfuse {
 
 // How a block's warpgroups share the work. A team of `kTeamWarpgroups` computes one tile. Two teams take
-// turns at the tensor cores, so that one's epilogue hides behind the other's products. The blocks of a cluster
-// take tiles one above the other, and share the loads of the weight.
+// turns at the tensor cores, so that one's epilogue hides behind the other's products. The blocks of a
+// cluster take tiles one above the other, and share the loads of the weight.
 template <int kRows_, int kColumns_, int kTeamWarpgroups_, int kTeams_, int kClusterSize_, int kBlocksPerSm_>
 struct Tiling {
   static constexpr int kRows = kRows_, kColumns = kColumns_, kTeamWarpgroups = kTeamWarpgroups_;
@@ -66,14 +66,17 @@ struct Linear {
     auto depth = [&](int panel) { return (t.first_panel + panel) * kPanelColumns; };
     auto load_weight = [&](int panel, int slot) {
       shared.handoffs[slot].expect(stage_rows(p) * kPanelRowBytes);
-      p.weights[t.product].load_in_turn<kClusterSize>(panel, shared.stage(p, slot) + p.tile_rows * kPanelRowBytes, shared.handoffs[slot].arrival(), depth(panel), t.column);
-};
+      p.weights[t.product].load_in_turn<kClusterSize>(
+          panel, shared.stage(p, slot) + p.tile_rows * kPanelRowBytes, shared.handoffs[slot].arrival(),
+          depth(panel), t.column);
+    };
     auto load_input = [&](int panel, int slot) {
-      p.input.load( shared.stage(p, slot), shared.handoffs[slot].arrival(), depth(panel), t.row);
+      p.input.load(shared.stage(p, slot), shared.handoffs[slot].arrival(), depth(panel), t.row);
     };
 
     // While the predecessor runs, start on the weight. More than this would slow the predecessor down.
-    constexpr int kPreloadedBytes = 48 * 1024, kPreloadedPanels = kPreloadedBytes / (Tiles::kColumns * kPanelRowBytes);
+    constexpr int kPreloadedBytes = 48 * 1024,
+                  kPreloadedPanels = kPreloadedBytes / (Tiles::kColumns * kPanelRowBytes);
     const int preloaded = p.weights_are_ready ? min(min(p.stages, t.panels), kPreloadedPanels) : 0;
     int panel;
 #pragma unroll 1
@@ -92,9 +95,9 @@ struct Linear {
       }
       if (!has_tile(p, index)) break;
       t = tile(p, index);
- panel = 0;
- }
- for (const Prefetch& weight : p.later_weights) weight.issue();
+      panel = 0;
+    }
+    for (const Prefetch& weight : p.later_weights) weight.issue();
   }
 
   using Sums = Accumulator<Tiles::kColumns>[Tiles::kSlabs];

@@ -49,13 +49,8 @@ struct WarpTile {
 
   // Starting from the bias keeps its load and its addition out of the epilogue.
   ENCFUSE_DEVICE void load_bias(Sums& sums) const {
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 4) {
-      const int column = sums[0].column(i);
-      const bool biased = bias && column < columns;
-      const float2 pair = unpack<T>(biased ? *reinterpret_cast<const uint32_t*>(bias + column) : 0);
-      for (auto& slab : sums) slab[i] = slab[i + 2] = pair.x, slab[i + 1] = slab[i + 3] = pair.y;
-    }
+    const auto row = BiasRow<T, kColumns>::load(bias, columns);
+    for (auto& slab : sums) row.fill(slab);
   }
 };
 

@@ -13,8 +13,10 @@ struct GatherPatchesParams {
   const void* positions;    // [token, width]; may be null
   void* addends;            // [batch, token, width]; may be null
   int64_t strides[4];
-  int rows, tokens, patches_across, width;
-  int aligned;  // eight neighbouring pixels of a patch are one vector
+  int rows;
+  Divisor tokens, patches_across;
+  int image_height, image_width, width;
+  int aligned;  // rows of pixels start on a vector and hold whole patches
 };
 
 template <class Pixel, class T, int kChannels, int kPatchHeight, int kPatchWidth>
@@ -25,30 +27,36 @@ struct GatherPatches {
   static constexpr int kVectors =
       ceil_div(kDepth, 8);  // rows are padded with zeros to a multiple of 16 bytes
 
-  static ENCFUSE_DEVICE Vector<T> gather(const Params& p, unsigned row, int first) {
-    const int patch = int(row % p.tokens) - (p.class_token != nullptr);
+  static ENCFUSE_DEVICE Vector<T> gather(const Params& p, int row, int first) {
+    int image = row, patch = p.tokens.peel(image) - (p.class_token != nullptr);
     if (patch < 0) return {};
-    const Pixel* corner = static_cast<const Pixel*>(p.pixels) + row / p.tokens * p.strides[0] +
-                          patch / p.patches_across * kPatchHeight * p.strides[2] +
-                          patch % p.patches_across * kPatchWidth * p.strides[3];
-    auto pixel = [&](unsigned k) {
-      return corner + k / (kPatchHeight * kPatchWidth) * p.strides[1] +
-             k / kPatchWidth % kPatchHeight * p.strides[2] + k % kPatchWidth * p.strides[3];
+    const int left = p.patches_across.peel(patch) * kPatchWidth, top = patch * kPatchHeight;
+    auto pixel = [&](unsigned k) -> const Pixel* {
+      const int y = top + k / kPatchWidth % kPatchHeight, x = left + k % kPatchWidth;
+      if (k >= kDepth || y >= p.image_height || x >= p.image_width) return nullptr;
+      return static_cast<const Pixel*>(p.pixels) + image * p.strides[0] +
+             k / (kPatchHeight * kPatchWidth) * p.strides[1] + y * p.strides[2] + x * p.strides[3];
     };
-    if (kPatchWidth % 8 == 0 && p.aligned) {
-      const auto pixels = Vector<Pixel>::load(pixel(first));
-      return Vector<T>::of([&](int i) { return pixels[i]; });
-    }
-    return Vector<T>::of([&](int i) { return first + i < kDepth ? float(*pixel(first + i)) : 0.0f; });
+    // As many pixels at a time as the patch's width allows.
+    auto in_runs = [&]<int kRun>() {
+      struct alignas(least(kRun * sizeof(Pixel), 16)) Run {
+        Pixel pixels[kRun];
+      } runs[8 / kRun];
+#pragma unroll
+      for (int i = 0; i < 8 / kRun; ++i) {
+        const Pixel* start = pixel(first + i * kRun);
+        runs[i] = start ? *reinterpret_cast<const Run*>(start) : Run{};
+      }
+      return Vector<T>::of([&](int i) { return float(runs[i / kRun].pixels[i % kRun]); });
+    };
+    return p.aligned ? in_runs.template operator()<least(kPatchWidth & -kPatchWidth, 8)>()
+                     : in_runs.template operator()<1>();
   }
 
-  static ENCFUSE_DEVICE Vector<T> addend(const Params& p, unsigned row, int column) {
-    auto optional = [](const void* base, int64_t at) {
-      return base ? Vector<T>::load(static_cast<const T*>(base) + at) : Vector<T>{};
-    };
-    const int token = row % p.tokens;
-    return optional(p.class_token && token == 0 ? p.class_token : p.bias, column) +
-           optional(p.positions, int64_t{token} * p.width + column);
+  static ENCFUSE_DEVICE Vector<T> addend(const Params& p, int row, int column) {
+    const int token = p.tokens.peel(row);
+    return Vector<T>::load_or(p.class_token && token == 0 ? p.class_token : p.bias, column, 0.0f) +
+           Vector<T>::load_or(p.positions, int64_t{token} * p.width + column, 0.0f);
   }
 
   static ENCFUSE_DEVICE void run(const Params& p) {

@@ -28,11 +28,13 @@ struct alignas(64) TensorMap {
 
   // The blocks of a cluster take turns to load a box into all of them, at the same offset.
   template <int kSharers>
-  ENCFUSE_DEVICE void load_in_turn(int turn, void* destination, uint64_t* barrier, int column, int row) const {
+  ENCFUSE_DEVICE void load_in_turn(int turn, void* destination, uint64_t* barrier, int column,
+                                   int row) const {
     if constexpr (kSharers == 1) {
       load(destination, barrier, column, row);
     } else if ((turn + blockIdx.x) % kSharers == 0) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(this, barrier, (1 << kSharers) - 1, kNormalEviction, destination, column, row);
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(this, barrier, (1 << kSharers) - 1, kNormalEviction, destination,
+                                             column, row);
     }
   }
 };
@@ -145,13 +147,5 @@ struct Roles {
     }
   }
 };
-
-// The shuffle hides the address's origin, which ptxas would otherwise read again, slowly, in every loop.
-template <class Layout>
-ENCFUSE_DEVICE Layout& shared_memory() {
-  extern __shared__ __align__(1024) uint8_t bytes[];
-  return *static_cast<Layout*>(
-      __cvta_shared_to_generic(__shfl_sync(kAllLanes, cute::cast_smem_ptr_to_uint(bytes), 0)));
-}
 
 }  // namespace encfuse

@@ -1,7 +1,7 @@
 // Softmax over the rows of an accumulator, one block of keys at a time.
 #pragma once
 
-#include "wgmma.cuh"
+#include "accumulator.cuh"
 
 namespace encfuse {
 
@@ -26,24 +26,28 @@ struct OnlineSoftmax {
   }
 
   ENCFUSE_DEVICE float factor_from(int half, float other_maximum) const {
-    return kHugeScores ? weight(half, other_maximum) : fast_exp2(__fmul_rn(other_maximum, log2_scale) - offset(half));
+    return kHugeScores ? weight(half, other_maximum)
+                       : fast_exp2(__fmul_rn(other_maximum, log2_scale) - offset(half));
   }
 
   ENCFUSE_DEVICE float base(int half) const { return maxima[half] == -INFINITY ? 0.0f : maxima[half]; }
   ENCFUSE_DEVICE float offset(int half) const { return __fmul_rn(base(half), log2_scale); }
 
   ENCFUSE_DEVICE float weight(int half, float score) const {
-    return fast_exp2(kHugeScores ? (score - base(half)) * log2_scale : fmaf(score, log2_scale, -offset(half)));
+    return fast_exp2(kHugeScores ? (score - base(half)) * log2_scale
+                                 : fmaf(score, log2_scale, -offset(half)));
   }
 
-  // Turns scores into weights that are not yet normalised; `rescale` receives the factors for earlier results.
+  // Turns scores into weights that are not yet normalised; `rescale` receives the factors for earlier
+  // results.
   template <int kKeys>
   ENCFUSE_DEVICE void update(Accumulator<kKeys>& scores, float (&rescale)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = maxima[half], odd = -INFINITY;
 #pragma unroll
-      for (int i = 2 * half; i < kKeys / 2; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      for (int i = 2 * half; i < kKeys / 2; i += 4)
+        even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
       rescale[half] = raise(half, lanes_max<4>(fmaxf(even, odd)));
       even = sums[half] * rescale[half], odd = 0.0f;
 #pragma unroll

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 from encfuse.ops.op import OPS, Op
 from encfuse.passes.freeze import target_name, written_by, written_storages
-from encfuse.passes.nodes import constant, evaluate, storage, tensors_in, value
+from encfuse.passes.nodes import constant, evaluate, hint, storage, tensors_in, value
 from encfuse.passes.spellings import spelling_name
 
 
@@ -146,8 +146,7 @@ def _trains(norm: Node) -> bool:
 
 
 def traced_bytes(tensor: Tensor) -> int:
-    size = tensor.untyped_storage().nbytes()
-    return int(size if isinstance(size, int) else size.node.hint)
+    return hint(tensor.untyped_storage().nbytes())
 
 
 def peak_bytes(graph: Graph) -> int:

@@ -63,7 +63,7 @@ def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Call the model once, uncompiled and without gradients, and report what encfuse would make of the call."""
+    """Call the model once, uncompiled and without gradients, and report what encfuse would make of it."""
     report = Report()
 
     def backend(module: GraphModule, _inputs: Any) -> Callable[..., Any]:

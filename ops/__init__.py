@@ -5,9 +5,12 @@ from encfuse.ops.layer_norm import layer_norm
 from encfuse.ops.linear import linear
 from encfuse.ops.linear_norm import linear_norm
 from encfuse.ops.masked_softmax import masked_softmax
+from encfuse.ops.mlp import mlp
 from encfuse.ops.parallel_linear import parallel_linear
 from encfuse.ops.patch_embed import patch_embed
+from encfuse.ops.patch_merge import patch_merge
 from encfuse.ops.quick_gelu import quick_gelu
+from encfuse.ops.window_attention import window_attention
 
 __all__ = [
     "attention",
@@ -15,7 +18,10 @@ __all__ = [
     "linear",
     "linear_norm",
     "masked_softmax",
+    "mlp",
     "parallel_linear",
     "patch_embed",
+    "patch_merge",
     "quick_gelu",
+    "window_attention",
 ]

@@ -60,6 +60,15 @@ def additive(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Ten
         raise ValueError(f"`{name}` must broadcast to {tuple(shape)}, and has shape {tuple(tensor.shape)}")
 
 
+def image_tokens(name: str, tensor: Tensor, height: int, width: int) -> None:
+    """The tensor is (batch, height * width, channels) or (batch, height, width, channels)."""
+    floating(name, tensor)
+    if height < 1 or width < 1 or tuple(tensor.shape[1:-1]) not in ((height * width,), (height, width)):
+        raise ValueError(
+            f"`{name}` must hold images of {height} x {width} tokens, and has shape {tuple(tensor.shape)}"
+        )
+
+
 def one_of(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -70,11 +79,11 @@ def kernel_dtype(name: str, tensor: Tensor, dtypes: Collection[torch.dtype] = HA
         raise Unsupported(f"`{name}` is {tensor.dtype}; the kernel takes {', '.join(map(str, dtypes))}")
 
 
-def kernel_width(what: str, width: int, limit: int = 2**20) -> None:
+def kernel_width(what: str, width: int, limit: int = 2**20, multiple: int = 8) -> None:
     if not isinstance(width, int):
         width = int(width)  # kernels are chosen by width, so a symbolic one is fixed, with a guard
-    if width % 8 or not 0 < width <= limit:
-        raise Unsupported(f"{what} is {width}; the kernel takes multiples of 8 up to {limit}")
+    if width % multiple or not 0 < width <= limit:
+        raise Unsupported(f"{what} is {width}; the kernel takes multiples of {multiple} up to {limit}")
 
 
 def kernel_rows(name: str, rows: int) -> None:

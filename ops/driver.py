@@ -34,13 +34,19 @@ def call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def blocks_that_fit(shared_bytes: int) -> int:
+    """On one multiprocessor. The system takes a kilobyte for each."""
+    return (MAX_SHARED_BYTES + 1024) // (shared_bytes + 1024)
+
+
 @functools.cache
 def has_kernels(device: torch.device) -> bool:
     """Whether our kernels run on a device. For a GPU on which they do not, warns once."""
     if device.type != "cuda":
         return False
     if torch.cuda.get_device_capability(device) != (9, 0):
-        reason = f"its kernels need a Hopper GPU (H100, H200), and {device} is a {torch.cuda.get_device_name(device)}"
+        name = torch.cuda.get_device_name(device)
+        reason = f"its kernels need a Hopper GPU (H100, H200), and {device} is a {name}"
     elif build.find_nvcc() is None:
         reason = "nvcc was not found; install the CUDA toolkit, or `pip install 'cuda-toolkit[nvcc,cccl]'`"
     else:

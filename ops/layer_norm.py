@@ -10,12 +10,13 @@ from encfuse.ops.op import Op, register
 
 @dataclass
 class LayerNorm(Op[Tensor]):
-    """Layer norm over the last dimension."""
+    """Layer norm over the last dimension. `residual` is added to its result."""
 
     input: Tensor
     weight: Tensor | None = None
     bias: Tensor | None = None
     eps: float = 1e-5
+    residual: Tensor | None = None
 
     def _norm(self) -> rows.Norm:
         return rows.Norm(self.weight, self.bias, self.eps)
@@ -23,6 +24,7 @@ class LayerNorm(Op[Tensor]):
     def check(self) -> None:
         checks.floating("input", self.input, min_dims=1)
         self._norm().check("", self.input.shape[-1], self.input)
+        checks.operand("residual", self.residual, self.input.shape, self.input)
 
     def check_kernel(self) -> None:
         checks.kernel_dtype("input", self.input)
@@ -33,13 +35,14 @@ class LayerNorm(Op[Tensor]):
         return self.input.new_empty(self.input.shape)
 
     def reference(self) -> Tensor:
-        return self._norm().reference(self.input).contiguous()
+        normed = self._norm().reference(self.input)
+        return (normed if self.residual is None else normed + self.residual).contiguous()
 
     def kernels(self) -> set[Kernel]:
         return rows.norm_kernels(self.input.dtype, row_count(self.input), self.input.shape[-1])
 
     def launch(self, outputs: Tensor) -> None:
-        rows.normalise(matrix(self.input), self._norm(), outputs)
+        rows.normalise(matrix(self.input), self._norm(), outputs, self.residual)
 
 
 layer_norm = register(LayerNorm)

@@ -22,7 +22,7 @@ def _size(spans: Sequence[Span]) -> int:
 
 
 class Lookahead:
-    """Watches one direct call, to learn the order of the products, and then serves the capture of that call."""
+    """Learns the order of the products from one direct call, and then serves the capture of that call."""
 
     def __init__(self, constant_addresses: frozenset[int]) -> None:
         self._constants = constant_addresses

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import checks, driver, product, rows, tiles
-from encfuse.ops.kernel import Int, Kernel, Long, Pointer, instance, parameters
+from encfuse.ops.kernel import Divisor, Int, Kernel, Long, Pointer, divisor, instance, parameters
 from encfuse.ops.layout import ceil_div, dense, has_aligned_rows, round_up
 from encfuse.ops.op import Op, register
 
@@ -21,8 +21,10 @@ _Params = parameters(
     addends=Pointer,
     strides=Long * 4,
     rows=Int,
-    tokens=Int,
-    patches_across=Int,
+    tokens=Divisor,
+    patches_across=Divisor,
+    image_height=Int,
+    image_width=Int,
     width=Int,
     aligned=Int,
 )
@@ -38,7 +40,8 @@ class PatchEmbed(Op[Tensor]):
     """Embed an image's patches as (batch, tokens, width), by a convolution whose stride is its size.
 
     `pixels` are cast to the weight's dtype. `class_token` (width) goes before the patches, and `positions`
-    (tokens, width) are added. If `eps` is given, the result is layer-normed.
+    (tokens, width) are added. If `eps` is given, the result is layer-normed. Patches that reach past the
+    image's edge are dropped, or with `pad` completed with zeros.
     """
 
     pixels: Tensor
@@ -49,16 +52,18 @@ class PatchEmbed(Op[Tensor]):
     norm_weight: Tensor | None = None
     norm_bias: Tensor | None = None
     eps: float | None = None
+    pad: bool = False
 
-    def _patches_across(self, images: Tensor) -> int:
-        return images.shape[3] // self.weight.shape[3]
+    def _patches(self, images: Tensor, dim: int) -> int:
+        size, patch = images.shape[dim], self.weight.shape[dim]
+        return (size + (patch - 1 if self.pad else 0)) // patch
 
     def _output_shape(self) -> tuple[int, int, int]:
-        patches = self.pixels.shape[2] // self.weight.shape[2] * self._patches_across(self.pixels)
+        patches = self._patches(self.pixels, 2) * self._patches(self.pixels, 3)
         return self.pixels.shape[0], patches + int(self.class_token is not None), self.weight.shape[0]
 
     def _norm(self) -> rows.Norm | None:
-        return None if self.eps is None else rows.Norm(self.norm_weight, self.norm_bias, self.eps)
+        return rows.Norm.optional("norm_", self.norm_weight, self.norm_bias, self.eps)
 
     def check(self) -> None:
         checks.floating("pixels", self.pixels)
@@ -66,8 +71,12 @@ class PatchEmbed(Op[Tensor]):
         checks.dimensions("pixels", self.pixels, "batch", "channels", "height", "width")
         checks.dimensions("weight", self.weight, "width", "channels", "patch height", "patch width")
         checks.on_device("weight", self.weight, self.pixels)
-        (channels, height, across), patch = self.pixels.shape[1:], tuple(self.weight.shape[1:])
-        if 0 in patch or channels != patch[0] or height < patch[1] or across < patch[2]:
+        patch = tuple(self.weight.shape[1:])
+        if (
+            0 in patch
+            or self.pixels.shape[1] != patch[0]
+            or 0 in (self._patches(self.pixels, 2), self._patches(self.pixels, 3))
+        ):
             raise ValueError(f"`pixels` of shape {tuple(self.pixels.shape)} hold no patch of shape {patch}")
         _, tokens, width = self._output_shape()
         checks.operand("bias", self.bias, (width,), self.weight)
@@ -75,8 +84,6 @@ class PatchEmbed(Op[Tensor]):
         checks.operand("positions", self.positions, (tokens, width), self.weight)
         if norm := self._norm():
             norm.check("norm_", width, self.weight)
-        elif self.norm_weight is not None or self.norm_bias is not None:
-            raise ValueError("`eps` must be given with `norm_weight` or `norm_bias`")
 
     def check_kernel(self) -> None:
         checks.kernel_dtype("weight", self.weight)
@@ -90,6 +97,11 @@ class PatchEmbed(Op[Tensor]):
 
     def reference(self) -> Tensor:
         pixels = self.pixels.to(self.weight.dtype)
+        if self.pad:
+            pixels = F.pad(
+                pixels,
+                (0, -pixels.shape[3] % self.weight.shape[3], 0, -pixels.shape[2] % self.weight.shape[2]),
+            )
         tokens = F.conv2d(pixels, self.weight, self.bias, self.weight.shape[2:]).flatten(2).transpose(1, 2)
         if self.class_token is not None:
             tokens = torch.cat([self.class_token.expand(tokens.shape[0], 1, -1), tokens], dim=1)
@@ -134,10 +146,12 @@ class PatchEmbed(Op[Tensor]):
             *map(driver.address, (images, patches, *terms, addends)),
             strides=images.stride(),
             rows=len(patches),
-            tokens=tokens,
-            patches_across=self._patches_across(images),
+            tokens=divisor(tokens),
+            patches_across=divisor(self._patches(images, 3)),
+            image_height=images.shape[2],
+            image_width=images.shape[3],
             width=self.weight.shape[0],
-            aligned=has_aligned_rows(images),
+            aligned=has_aligned_rows(images) and images.shape[3] % self.weight.shape[3] == 0,
         )
         vectors = max(patches.numel(), 0 if addends is None else addends.numel()) // 8
         driver.launch(self._gather_kernel(images), params, images.device, ceil_div(vectors, _BLOCK_THREADS))

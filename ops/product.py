@@ -128,7 +128,7 @@ class Product:
             forms = [(self.plan().tiling, self.plan().splits > 1)] if self.shape.rows else []
         needed = {self._kernel(tiling, split) for tiling, split in forms}
         if any(split for _, split in forms):
-            needed.add(rows.split_kernel(self.dtype, self.shape.columns))
+            needed |= rows.split_kernels(self.dtype, self.shape.rows, self.shape.columns)
         if self.has_norm and not all(split for _, split in forms):
             needed |= rows.norm_kernels(self.dtype, self.shape.rows, self.shape.columns)
         return needed

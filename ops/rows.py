@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from encfuse.ops import checks, driver
-from encfuse.ops.kernel import Float, Int, Kernel, Long, Pointer, instance, parameters
-from encfuse.ops.layout import ceil_div, dense, is_symbolic
+from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Long, Pointer, divisor, instance, parameters
+from encfuse.ops.layout import ceil_div, dense, is_symbolic, row_count
 
 MAX_WIDTH = 16384
 _BLOCK_THREADS = 128
@@ -17,7 +18,7 @@ _FEW_ROWS = 1024
 _Params = parameters(
     input=Pointer,
     residual=Pointer,
-    sum=Pointer,
+    kept=Pointer,
     weight=Pointer,
     bias=Pointer,
     output=Pointer,
@@ -25,6 +26,10 @@ _Params = parameters(
     rows=Int,
     width=Int,
     splits=Int,
+    image_height=Int,
+    image_width=Int,
+    merged_height=Divisor,
+    merged_width=Divisor,
     epsilon=Float,
 )
 
@@ -39,56 +44,79 @@ class Norm:
         checks.operand(f"{prefix}weight", self.weight, (width,), like)
         checks.operand(f"{prefix}bias", self.bias, (width,), like)
 
+    @classmethod
+    def optional(
+        cls, prefix: str, weight: Tensor | None, bias: Tensor | None, eps: float | None
+    ) -> "Norm | None":
+        """For ops in which giving `eps` asks for a norm."""
+        if eps is None and (weight is not None or bias is not None):
+            raise ValueError(f"`{prefix}weight` and `{prefix}bias` need their norm's `eps`")
+        return None if eps is None else cls(weight, bias, eps)
+
     def reference(self, rows: Tensor) -> Tensor:
         return torch.nn.functional.layer_norm(rows, rows.shape[-1:], self.weight, self.bias, self.eps)
 
 
 @functools.cache
-def _specialise(dtype: torch.dtype, width: int, few_rows: bool, adds_splits: bool) -> tuple[Kernel, int]:
+def _specialise(dtype: torch.dtype, width: int, few_rows: bool, source: str) -> tuple[Kernel, int]:
     """Return the kernel and its rows per block. Few rows are bound by latency, so they spread further."""
     vectors = width // 8
     wanted = ceil_div(vectors, 1 if few_rows else 4)
     row_threads = min(1 << (wanted - 1).bit_length(), 256)
-    type_name = instance("LayerNorm", dtype, row_threads, ceil_div(vectors, row_threads), adds_splits)
+    type_name = instance("LayerNorm", dtype, row_threads, ceil_div(vectors, row_threads), source)
     return Kernel("layer_norm.cuh", type_name, _Params), max(_BLOCK_THREADS // row_threads, 1)
 
 
-def norm_kernels(dtype: torch.dtype, rows: int, width: int) -> set[Kernel]:
+def _kernels(dtype: torch.dtype, rows: int, width: int, source: str) -> set[Kernel]:
     forms = (True, False) if is_symbolic(rows) else (rows <= _FEW_ROWS,)
-    return {_specialise(dtype, int(width), few_rows, False)[0] for few_rows in forms}
+    return {_specialise(dtype, int(width), few_rows, source)[0] for few_rows in forms}
 
 
-def split_kernel(dtype: torch.dtype, width: int) -> Kernel:
-    return _specialise(dtype, int(width), True, True)[0]
+norm_kernels = functools.partial(_kernels, source="PlainRows")
+split_kernels = functools.partial(_kernels, source="Splits")
+merge_kernels = functools.partial(_kernels, source="MergedPatches")
 
 
 def _launch(
-    source: Tensor,
+    source: str,
+    input: Tensor,
     residual: Tensor | None,
-    total: Tensor | None,
+    kept: Tensor | None,
     norm: Norm | None,
     normed: Tensor | None,
-    dtype: torch.dtype,
+    **source_fields: Any,
 ) -> None:
-    *splits, rows, width = source.shape
-    kernel, rows_per_block = _specialise(dtype, width, bool(splits) or rows <= _FEW_ROWS, bool(splits))
+    like = normed if kept is None else kept
+    assert like is not None
+    rows, width = row_count(like), like.shape[-1]
+    kernel, rows_per_block = _specialise(like.dtype, width, rows <= _FEW_ROWS, source)
     weight, bias = (dense(norm.weight), dense(norm.bias)) if norm else (None, None)
     params = _Params(
-        *map(driver.address, (source, residual, total, weight, bias, normed)),
-        input_stride=source.stride(-2),
+        *map(driver.address, (input, residual, kept, weight, bias, normed)),
+        input_stride=input.stride(0),
         rows=rows,
         width=width,
-        splits=splits[0] if splits else 0,
         epsilon=norm.eps if norm else 0.0,
+        **source_fields,
     )
-    driver.launch(kernel, params, source.device, ceil_div(rows, rows_per_block))
+    driver.launch(kernel, params, input.device, ceil_div(rows, rows_per_block))
 
 
-def normalise(matrix: Tensor, norm: Norm, normed: Tensor) -> None:
-    _launch(matrix, None, None, norm, normed, matrix.dtype)
+def normalise(matrix: Tensor, norm: Norm, normed: Tensor, residual: Tensor | None = None) -> None:
+    """`normed = norm(matrix) + residual`."""
+    _launch("PlainRows", matrix, dense(residual), None, norm, normed)
 
 
 def add_splits(
     splits: Tensor, residual: Tensor | None, total: Tensor, norm: Norm | None, normed: Tensor | None
 ) -> None:
-    _launch(splits, residual, total, norm, normed, total.dtype)
+    """`total = splits.sum(0) + residual`, and `normed = norm(total)`."""
+    _launch("Splits", splits, residual, total, norm, normed, splits=len(splits))
+
+
+def merge_patches(matrix: Tensor, height: int, width: int, norm: Norm | None, output: Tensor) -> None:
+    kept, normed = (None, output) if norm else (output, None)
+    merged = {"merged_height": divisor(ceil_div(height, 2)), "merged_width": divisor(ceil_div(width, 2))}
+    _launch(
+        "MergedPatches", matrix, None, kept, norm, normed, image_height=height, image_width=width, **merged
+    )

@@ -2,6 +2,8 @@
 
 from torch.fx import Graph
 
+from encfuse.ops.patch_embed import PatchEmbed
+from encfuse.ops.patch_merge import PatchMerge
 from encfuse.passes import (
     activation,
     attention,
@@ -11,28 +13,38 @@ from encfuse.passes import (
     linear,
     linear_norm,
     masked_softmax,
+    mlp,
     parallel_linear,
     patch_embed,
+    patch_merge,
+    residual,
+    sizes,
     tidy,
+    window_attention,
 )
 from encfuse.passes.rewriter import Rewriter, Rule
 
 RULES: tuple[Rule, ...] = (
     # Tidy.
+    tidy.drop_unread,
     tidy.drop_identity,
     tidy.drop_unused_norm_type,
     # Recognise.
+    linear.recognise_linear,
+    layer_norm.recognise_layer_norm,
+    window_attention.recognise_window_attention,
     attention.recognise_attention,
     masked_softmax.recognise_masked_softmax,
     patch_embed.recognise_patch_embed,
-    linear.recognise_linear,
-    layer_norm.recognise_layer_norm,
+    patch_merge.recognise_patch_merge,
     # Fuse.
     patch_embed.fuse_class_token,
     patch_embed.fuse_positions,
-    patch_embed.fuse_embedding_norm,
+    layer_norm.fuse_into_producer(PatchEmbed),
+    layer_norm.fuse_into_producer(PatchMerge),
     linear.fuse_activation,
-    linear.fuse_residual,
+    residual.fuse_residual,
+    mlp.fuse_mlp,
     linear_norm.fuse_linear_norm,
     parallel_linear.fuse_parallel_linear,
     activation.recognise_quick_gelu,
@@ -43,6 +55,8 @@ RULES: tuple[Rule, ...] = (
 
 
 def rewrite(graph: Graph) -> None:
+    sizes.fix_image_sizes(graph)
+    sizes.fold_sizes(graph)
     in_place.make_functional(graph)
     freeze.freeze(graph)
     rewriter = Rewriter(graph)

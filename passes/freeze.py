@@ -59,7 +59,7 @@ def written_by(node: Node) -> list[torch.Tensor]:
     if (
         name in ("relu", "silu", "dropout")
         or {"inplace", "out"} & node.kwargs.keys()
-        or True in node.args[1:]
+        or any(x is True for x in node.args)
     ):
         return [x for x in tensors_in(value(node)) if storage(x) in operands and _has_been_written(x)]
     return []

@@ -1,11 +1,36 @@
 """`F.layer_norm(x, (width,), weight, bias, eps)` -> `layer_norm(x, weight, bias, eps)`."""
 
+from typing import Any
+
 from torch.fx import Node
 
 from encfuse.ops.layer_norm import LayerNorm
-from encfuse.passes.nodes import constant, value
-from encfuse.passes.rewriter import Decline, Rewriter
-from encfuse.passes.spellings import match
+from encfuse.ops.op import Op
+from encfuse.passes.nodes import constant, read_once, value
+from encfuse.passes.rewriter import Decline, Rewriter, Rule
+from encfuse.passes.spellings import match, match_op
+
+
+def match_plain_norm(node: Any) -> dict[str, Any] | None:
+    norm = match_op(node, LayerNorm)
+    return norm if norm and norm["residual"] is None else None
+
+
+def norm_arguments(norm: dict[str, Any]) -> dict[str, Any]:
+    """As the ops that take a norm in name them."""
+    return {"norm_weight": norm["weight"], "norm_bias": norm["bias"], "eps": norm["eps"]}
+
+
+def fuse_into_producer(op: type[Op[Any]]) -> Rule:
+    """The rule `layer_norm(op(...))` -> `op(..., norm_weight, norm_bias, eps)`."""
+
+    def rule(node: Node, rewriter: Rewriter) -> None:
+        norm = match_plain_norm(node)
+        producer = norm and read_once(norm["input"]) and match_op(norm["input"], op)
+        if norm and producer and producer["eps"] is None:
+            rewriter.replace(node, rewriter.emit(op, **producer | norm_arguments(norm)))
+
+    return rule
 
 
 def recognise_layer_norm(node: Node, rewriter: Rewriter) -> None:

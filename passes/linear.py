@@ -1,12 +1,12 @@
-"""`residual + activation(F.linear(x, weight, bias))` -> `linear(x, weight, bias, activation, residual)`."""
+"""`activation(F.linear(x, weight, bias))` -> `linear(x, weight, bias, activation)`."""
 
 from torch.fx import Node
 
 from encfuse.ops.linear import Linear
 from encfuse.passes.activation import match_activation
-from encfuse.passes.nodes import is_tensor, read_once, read_only_by, same_sizes, value
+from encfuse.passes.nodes import read_only_by
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import either_order, match, match_op
+from encfuse.passes.spellings import match, match_op
 
 
 def recognise_linear(node: Node, rewriter: Rewriter) -> None:
@@ -21,15 +21,3 @@ def fuse_activation(node: Node, rewriter: Rewriter) -> None:
     linear = match_op(activation.input, Linear)
     if linear and linear["activation"] == "none" and linear["residual"] is None:
         rewriter.replace(node, rewriter.emit(Linear, **linear | {"activation": activation.kind}))
-
-
-def fuse_residual(node: Node, rewriter: Rewriter) -> None:
-    if not (call := match(node, "add")):
-        return
-    for branch, residual in either_order(call):
-        linear = match_op(branch, Linear)
-        if not linear or linear["residual"] is not None or not read_once(branch) or residual is branch:
-            continue
-        if is_tensor(residual) and same_sizes(value(residual).shape, value(branch).shape):
-            rewriter.replace(node, rewriter.emit(Linear, **linear | {"residual": residual}))
-            return

@@ -2,22 +2,20 @@
 
 from torch.fx import Node
 
-from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
 from encfuse.ops.linear_norm import LinearNorm
+from encfuse.passes.layer_norm import match_plain_norm, norm_arguments
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match_op
 
 
 def fuse_linear_norm(node: Node, rewriter: Rewriter) -> None:
-    norm = match_op(node, LayerNorm)
+    norm = match_plain_norm(node)
     linear = norm and match_op(norm["input"], Linear)
     if not norm or not linear or linear.pop("activation") != "none":
         return
     rewriter.move_before(norm["input"])
-    both = rewriter.emit(
-        LinearNorm, **linear, norm_weight=norm["weight"], norm_bias=norm["bias"], eps=norm["eps"]
-    )
+    both = rewriter.emit(LinearNorm, **linear, **norm_arguments(norm))
     total, normed = rewriter.pick(both, 0), rewriter.pick(both, 1)
     rewriter.replace(norm["input"], total)
     rewriter.replace(node, normed)

@@ -43,21 +43,30 @@ def _terms(node: Node) -> list[Node]:
     return [node]
 
 
-def _beneath_widening(node: Node) -> Any:
+def _beneath_widening(node: Node) -> Node:
     call = match(node, "to", "float")
     widens = call and value(node).dtype == torch.float32 and value(node).device == value(call.input).device
     return call.input if call and widens and read_once(node) else node
 
 
-def match_softmax(node: Any) -> Softmax | None:
-    """Match a softmax whose result has the dtype of its scores, whatever dtype it is computed in."""
+def softmax_input(node: Any) -> Node | None:
+    """The input of a softmax over the last dimension, which may be computed in fp32 and cast back."""
     cast = match(node, "to")
     call = match(cast.input if cast and read_once(cast.input) else node, "softmax")
     if not call or axis(call.dim, call.input) != -1 or value(node).device != value(call.node).device:
         return None
-    if value(call.node).dtype not in (value(node).dtype, torch.float32):
+    return (
+        _beneath_widening(call.input)
+        if value(call.node).dtype in (value(node).dtype, torch.float32)
+        else None
+    )
+
+
+def match_softmax(node: Any) -> Softmax | None:
+    """Match a softmax whose result has the dtype of its scores."""
+    if not (logits := softmax_input(node)):
         return None
-    terms = _terms(_beneath_widening(call.input))
+    terms = _terms(logits)
     whole = [term for term in terms if same_sizes(value(term).shape, value(node).shape)]
     if not whole:
         return None

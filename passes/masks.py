@@ -101,7 +101,7 @@ class MaskReader:
         return None
 
     def additive(self, node: Any) -> tuple[Visibility, float] | None:
-        """For `where(visible, 0, fill)` with a fill that no score can outweigh: the visibility and the fill."""
+        """Read `where(visible, 0, fill)`, if no score can outweigh the fill."""
         call = match(node, "where")
         if not call or not _is_zero(call.input) or not value(node).is_floating_point():
             return None

@@ -48,6 +48,11 @@ def constant(argument: Any) -> float | None:
     return float(number) if isinstance(number, int | float) else None
 
 
+def hint(size: Any) -> int:
+    """A size as it was traced, without a guard."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
 def axis(dim: Any, tensor: Any) -> int | None:
     """A dimension of a node's tensor, counted from the end: the last is -1."""
     rank: int = value(tensor).dim()

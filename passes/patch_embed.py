@@ -1,4 +1,4 @@
-"""`layer_norm(cat([class_token, conv2d(pixels).flatten(2).transpose(1, 2)]) + positions)` -> `patch_embed(...)`."""
+"""`cat([class_token, conv2d(pad(pixels)).flatten(2).transpose(1, 2)]) + positions` -> `patch_embed(...)`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from encfuse.ops.checks import FLOAT_TYPES
-from encfuse.ops.layer_norm import LayerNorm
+from encfuse.ops.layout import round_up
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.passes.nodes import axis, is_tensor, read_once, same_sizes, value
 from encfuse.passes.rewriter import Decline, Rewriter
@@ -17,6 +17,21 @@ from encfuse.passes.spellings import either_order, match, match_op
 def _pair(setting: Any) -> tuple[Any, ...]:
     sizes = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
     return sizes * 2 if len(sizes) == 1 else sizes
+
+
+def _before_padding(padded: Node, patch: tuple[int, ...]) -> Node:
+    """Look behind zeros that only complete the last patches."""
+    pixels = padded
+    while (call := match(pixels, "pad")) and call.mode == "constant" and call.value in (None, 0):
+        if (
+            len(call.pad) > 4
+            or not all(isinstance(x, int) and x >= 0 for x in call.pad)
+            or any(call.pad[::2])
+        ):
+            break
+        pixels = call.input
+    completed = [round_up(size, step) for size, step in zip(value(pixels).shape[-2:], patch, strict=True)]
+    return pixels if same_sizes(completed, value(padded).shape[-2:]) else padded
 
 
 def recognise_patch_embed(node: Node, rewriter: Rewriter) -> None:
@@ -39,13 +54,14 @@ def recognise_patch_embed(node: Node, rewriter: Rewriter) -> None:
         return
     if not _is_tokens_of(tokens, node):
         return
-    pixels = call.input
+    pixels = _before_padding(call.input, _pair(value(call.stride)))
+    pad = pixels is not call.input
     cast = match(pixels, "to")
     if cast and value(cast.input).dtype in FLOAT_TYPES and value(cast.input).device == value(pixels).device:
         pixels = cast.input
     if not value(call.input).dtype == value(call.weight).dtype == value(node).dtype:
         raise Decline("it runs under autocast")
-    embedded = rewriter.emit(PatchEmbed, pixels=pixels, weight=call.weight, bias=call.bias)
+    embedded = rewriter.emit(PatchEmbed, pixels=pixels, weight=call.weight, bias=call.bias, pad=pad)
     if value(tokens).dim() == 4:
         embedded = rewriter.call("unflatten", embedded, 1, tuple(map(int, value(tokens).shape[1:3])))
     rewriter.replace(tokens, embedded)
@@ -106,10 +122,3 @@ def fuse_positions(node: Node, rewriter: Rewriter) -> None:
             positions = rewriter.call("squeeze", positions, 0)
         rewriter.replace(node, rewriter.emit(PatchEmbed, **embedding | {"positions": positions}))
         return
-
-
-def fuse_embedding_norm(node: Node, rewriter: Rewriter) -> None:
-    norm = match_op(node, LayerNorm)
-    if norm and (embedding := _sole_embedding(norm["input"], "eps")):
-        normed = {"norm_weight": norm["weight"], "norm_bias": norm["bias"], "eps": norm["eps"]}
-        rewriter.replace(node, rewriter.emit(PatchEmbed, **embedding | normed))

@@ -16,7 +16,6 @@ from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, evaluate, same_layout, va
 
 GRAD_ENABLED = "encfuse_grad_enabled"
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GRAD_ENABLED)
-_IMPURE = ("dropout", "scaled_dot_product_attention", "embedding")  # may draw random numbers, or write
 
 
 class Decline(Exception):
@@ -102,7 +101,7 @@ class Rewriter:
         self.erase(old)
 
     def _restride(self, old: Node, new: Node) -> Node:
-        """Our ops, and readers that only rearrange `old`, move to `new`; the others get a copy in its layout."""
+        """Our ops, and readers that only rearrange `old`, move to `new`. Others get a copy in its layout."""
         cursor, layout = self._cursor, value(old)
         order = tuple(sorted(range(layout.dim()), key=layout.stride, reverse=True))
         copy = self.call(spellings.restride, new, order)
@@ -125,9 +124,17 @@ class Rewriter:
             self._cursor = node.next
         self.graph.erase_node(node)
         for source in inputs:
-            call = spellings.spelled(source)
-            if not source.users and ((call and call.name not in _IMPURE) or source.target in OPS):
+            is_pure = spellings.spelled(source) or source.target in OPS or _is_size(source)
+            if is_pure and not source.users:
                 self.erase(source)
+
+
+def _is_size(node: Node) -> bool:
+    return (
+        node.op != "placeholder"
+        and FROZEN not in node.meta
+        and isinstance(value(node), torch.SymInt | torch.Size)
+    )
 
 
 Rule = Callable[[Node, Rewriter], None]

@@ -20,6 +20,18 @@ class _Spelling:
     defaults: dict[str, Any]
 
 
+VIEWS = (
+    "reshape",
+    "permute",
+    "transpose",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "expand",
+    "getitem",
+)
+
 _SPELLINGS: dict[Any, _Spelling] = {}
 _KEYWORD_ALIASES = {"axis": "dim", "self": "input"}
 
@@ -90,7 +102,15 @@ _spell("expand", "input *shape", "broadcast_to", torch.broadcast_to)
 _spell("permute", "input *dims")
 _spell("transpose", "input dim0 dim1")
 _spell("flatten", "input", start_dim=0, end_dim=-1)
+_spell("unflatten", "input dim sizes")
 _spell("unsqueeze", "input dim")
+_spell("squeeze", "input", dim=None)
+_spell("unbind", "input", dim=0)
+_spell("chunk", "input chunks", dim=0)
+_spell("split", "input sizes", dim=0)
+_spell("roll", "input shifts", dims=None)
+_spell("pad", "input pad", torch._C._nn.pad, mode="constant", value=None)
+_spell("normalize", "input", p=2.0, dim=1, eps=1e-12)
 _spell("getitem", "input index", "__getitem__")
 _spell("cat", "tensors", torch.concat, dim=0)
 _spell("arange", "end", device=None, dtype=None)

@@ -4,7 +4,13 @@ from torch.fx import Node
 
 from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import match
+from encfuse.passes.spellings import VIEWS, match
+
+
+def drop_unread(node: Node, rewriter: Rewriter) -> None:
+    """A view or a copy that nothing reads would still count as a reader."""
+    if not node.users and match(node, "contiguous", *VIEWS):
+        rewriter.erase(node)
 
 
 def drop_identity(node: Node, rewriter: Rewriter) -> None:
@@ -42,6 +48,6 @@ def spell_out_restride(node: Node, rewriter: Rewriter) -> None:
 
 def refresh_view(node: Node, _: Rewriter) -> None:
     """The example value of a view of a replaced node still points into the old node's memory."""
-    call = match(node, "reshape", "transpose", "permute", "flatten", "expand", "unsqueeze", "getitem")
+    call = match(node, *VIEWS)
     if call and is_tensor(call.input) and storage(value(node)) != storage(value(call.input)):
         node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))

@@ -1,17 +1,19 @@
 """Small stock models with random weights, and inputs for them."""
 
 import copy
+from collections import Counter
 
 import torch
 import transformers
 from torch.utils._pytree import tree_map_only
 
 import encfuse
+from encfuse import analysis, passes
 from encfuse.testing import assert_same_answer, randomise
 
 LAYERS = 2
 VOCABULARY = 100
-_TOWER = {"hidden_size": 128, "intermediate_size": 264, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
+_TOWER = {"hidden_size": 288, "intermediate_size": 520, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
 _TEXT = _TOWER | {
     "vocab_size": VOCABULARY,
     "bos_token_id": 0,
@@ -31,6 +33,20 @@ def build(name, device="cpu", dtype=torch.float16, attention="sdpa", **overrides
     settings = _TEXT if "Text" in name else _VISION if "Vision" in name else both
     config = model_class.config_class(**settings | overrides, attn_implementation=attention)
     return prepare(model_class(config), device, dtype)
+
+
+def swin(name, device="cpu", dtype=torch.float16, attention=None, **overrides):
+    """Two stages of two blocks, for images of 64 x 64 and up."""
+    if name == "MaskFormerSwinModel":
+        model_class = transformers.models.maskformer.MaskFormerSwinModel
+    else:
+        model_class = getattr(transformers, name)
+    settings = {"embed_dim": 64, "depths": [2, 2], "num_heads": [2, 4], "image_size": 128, "window_size": 7}
+    return prepare(
+        model_class(model_class.config_class(**settings | overrides, attn_implementation=attention)),
+        device,
+        dtype,
+    )
 
 
 def text(batch=5, length=21, device="cpu", padded=True):
@@ -54,6 +70,25 @@ def inputs_for(name, device="cpu", batch=5):
 
 def compiled(model, **settings):
     return torch.compile(model, backend="encfuse", **settings)
+
+
+class rewritten:
+    """The passes without Inductor, which is quick. `ops` counts what they have made."""
+
+    def __init__(self, model, **settings):
+        self.ops, self.graphs = Counter(), []
+        self._call = torch.compile(model, backend=self._backend, **settings)
+
+    def _backend(self, module, _):
+        passes.rewrite(module.graph)
+        module.graph.lint()
+        module.recompile()
+        self.ops.update(call.name for call in analysis.op_calls(module.graph))
+        self.graphs.append(module.graph)
+        return module
+
+    def __call__(self, *args, **kwargs):
+        return self._call(*args, **kwargs)
 
 
 def widen(inputs):

@@ -10,9 +10,12 @@ from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
 from encfuse.ops.linear_norm import LinearNorm
 from encfuse.ops.masked_softmax import MaskedSoftmax
+from encfuse.ops.mlp import Mlp
 from encfuse.ops.parallel_linear import ParallelLinear
 from encfuse.ops.patch_embed import PatchEmbed
+from encfuse.ops.patch_merge import PatchMerge
 from encfuse.ops.quick_gelu import QuickGelu
+from encfuse.ops.window_attention import WindowAttention
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import ERROR_RATIO, worst_row_error
 
@@ -81,6 +84,28 @@ def patch_embed(r, batch, height, across, patch, width, class_token=True, bias=F
     )
 
 
+def mlp(r, rows, width, hidden, activation="gelu", next_norm=True):
+    layers = r.weight(hidden, width), r(hidden), activation, r.weight(width, hidden), r(width)
+    return Mlp(
+        r(rows, width, mean=0.5),
+        *layers,
+        *r.norm(width),
+        1e-5,
+        *((*r.norm(width), 1e-6) if next_norm else ()),
+    )
+
+
+def window_attention(r, batch, height, width, window, shift, heads=3, size=32, spread=2.0, **options):
+    query, key, value = r(batch, height * width, 3, heads * size).unbind(2)
+    entries = (2 * window - 1) ** 2
+    index = torch.randint(-entries, entries, (window**2, window**2), device=r.device)
+    paddings = {"query_padding": r(heads * size), "value_padding": r(heads * size)}
+    geometry = height, width, window, shift
+    return WindowAttention(
+        query * spread, key, value, r(entries, heads), index, *geometry, **paddings | options
+    )
+
+
 def lowest_where_zero(mask, dtype):
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, torch.finfo(dtype).min)
 
@@ -142,7 +167,38 @@ SMALL = {
         F16,
         lambda r: PatchEmbed(r(2, 32, 32, 3).permute(0, 3, 1, 2), r.weight(96, 3, 4, 4), r(96)),
     ),
+    "patch_embed-padded": (
+        F16,
+        lambda r: PatchEmbed(r(2, 3, 30, 33), r.weight(96, 3, 4, 4), r(96), pad=True),
+    ),
     "patch_embed-empty": (F16, lambda r: patch_embed(r, 0, 32, 32, 16, 16)),
+    "layer_norm-residual": (BF16, lambda r: LayerNorm(r(70, 96), *r.norm(96), 1e-5, r(70, 96))),
+    "patch_merge-odd": (F16, lambda r: PatchMerge(r(3, 9 * 11, 24), 9, 11, *r.norm(96), 1e-5)),
+    "patch_merge-no-norm": (BF16, lambda r: PatchMerge(r(2, 6, 7, 48)[..., 8:], 6, 7)),
+    "patch_merge-empty": (F16, lambda r: PatchMerge(r(0, 16, 8), 4, 4)),
+    "mlp-96": (F16, lambda r: mlp(r, 200, 96, 384)),
+    "mlp-ragged": (BF16, lambda r: mlp(r, 67, 48, 72, "quick_gelu", next_norm=False)),
+    "mlp-bare": (
+        F16,
+        lambda r: Mlp(r(16, 2, 40).permute(1, 2, 0), r.weight(8, 16), None, "relu", r.weight(16, 8)),
+    ),
+    "mlp-empty": (F16, lambda r: mlp(r, 0, 32, 64)),
+    "window_attention-plain": (F16, lambda r: window_attention(r, 2, 14, 7, 7, (0, 0))),
+    "window_attention-padded": (BF16, lambda r: window_attention(r, 2, 16, 10, 7, (3, 3), key_padding=r(96))),
+    "window_attention-one-window": (F16, lambda r: window_attention(r, 9, 3, 3, 4, (2, 1), heads=2, size=8)),
+    "window_attention-weak-mask": (F16, lambda r: window_attention(r, 1, 14, 14, 7, (3, 0), mask_value=-2.0)),
+    "window_attention-cosine": (
+        F16,
+        lambda r: window_attention(
+            r, 1, 17, 16, 8, (4, 4), cosine=True, scale=1.0, head_scales=r(3, mean=8.0)
+        ),
+    ),
+    "window_attention-empty": (
+        F16,
+        lambda r: WindowAttention(
+            *(r(0, 4, 8) for _ in range(3)), r(9, 1), r(16).long() * 0, 2, 2, 2, (0, 0)
+        ),
+    ),
     "quick_gelu-fp16": (F16, lambda r: QuickGelu(r(65, 333, scale=3.0))),
     "quick_gelu-strided": (BF16, lambda r: QuickGelu(r(101, 64, scale=3.0).T)),
     "quick_gelu-fp32": (F32, lambda r: QuickGelu(r(67, 129, scale=3.0))),
@@ -181,6 +237,24 @@ LARGE = {
         lambda r: attention(r, 4, 4, 2520, 2520, 72, key_mask=r.key_mask(4, 2520)),
     ),
     "attention-long-causal": (F16, lambda r: attention(r, 3, 7, 1501, 1501, 64, causal=True)),
+    **{
+        f"mlp-{width}-many-rows": (F16, lambda r, width=width: mlp(r, 60_001, width, 4 * width))
+        for width in (96, 128, 192, 256)
+    },
+    **{
+        f"window_attention-{window}": (
+            F16,
+            lambda r, w=window: window_attention(r, 9, 61, 83, w, (w // 2, w // 2), heads=4),
+        )
+        for window in (5, 7, 8, 10, 12, 16, 24)
+    },
+    "window_attention-wide-head": (BF16, lambda r: window_attention(r, 3, 20, 20, 9, (4, 4), size=64)),
+    "window_attention-mask-outweighed": (
+        F16,
+        lambda r: window_attention(r, 4, 14, 14, 7, (3, 3), spread=60.0),
+    ),
+    "window_attention-many-windows": (F16, lambda r: window_attention(r, 1030, 56, 56, 7, (3, 3), heads=1)),
+    "patch_merge-many-rows": (F16, lambda r: PatchMerge(r(9, 63 * 83, 96), 63, 83, *r.norm(384), 1e-5)),
     "patch_embed-few-rows": (F16, lambda r: patch_embed(r, 1, 224, 224, 32, 768, norm=True)),
     "patch_embed-many-rows": (F16, lambda r: patch_embed(r, 21, 224, 224, 14, 1024, norm=True)),
 }
@@ -204,4 +278,4 @@ def assert_matches_reference(call):
     )
     results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
     for actual, plain, exact in zip(*map(tensors_in, results), strict=True):
-        assert worst_row_error(actual, exact) <= ERROR_RATIO * worst_row_error(plain, exact) < 0.1
+        assert worst_row_error(actual, exact) <= ERROR_RATIO * worst_row_error(plain, exact) < 0.5

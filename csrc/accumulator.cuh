@@ -1,0 +1,70 @@
+// The layouts in which the tensor cores keep sums and left operands in registers.
+#pragma once
+
+#include "element.cuh"
+
+namespace encfuse {
+
+constexpr int kWarpRows = 16;
+constexpr int kStepDepth = 16;
+
+// A warp's 16 x kColumns fp32 sums. `values[i]` of a lane lies at `row(i)` and `column(i)`.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kSize = kColumns / 2;
+  float values[kSize];
+
+  static ENCFUSE_DEVICE constexpr int half(int i) { return i / 2 % 2; }
+  static ENCFUSE_DEVICE int row(int i) { return lane_index() / 4 + 8 * half(i); }
+  static ENCFUSE_DEVICE int column(int i) { return lane_index() % 4 * 2 + i / 4 * 8 + i % 2; }
+
+  ENCFUSE_DEVICE float& operator[](int i) { return values[i]; }
+  ENCFUSE_DEVICE float operator[](int i) const { return values[i]; }
+
+  // Keeps the compiler from moving accesses across the start or the end of an asynchronous product.
+  ENCFUSE_DEVICE void pin() {
+#pragma unroll
+    for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  }
+};
+
+// A 16 x 16 left operand in registers, laid out like 16 columns of an accumulator.
+struct Fragment {
+  uint32_t words[4];
+
+  // Rounds `element(0)` to `element(7)`, which are numbered as in an accumulator.
+  template <class T, class Element>
+  static ENCFUSE_DEVICE Fragment of(Element element) {
+    return {pack<T>(element(0), element(1)), pack<T>(element(2), element(3)), pack<T>(element(4), element(5)),
+            pack<T>(element(6), element(7))};
+  }
+};
+
+// A bias for the columns of an accumulator, still packed.
+template <class T, int kColumns>
+struct BiasRow {
+  uint32_t pairs[kColumns / 8];
+
+  // A null bias, and what lies past `columns`, are zeros.
+  static ENCFUSE_DEVICE BiasRow load(const T* bias, int columns) {
+    BiasRow row;
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const int column = Accumulator<kColumns>::column(4 * i);
+      row.pairs[i] = bias && column < columns ? *reinterpret_cast<const uint32_t*>(bias + column) : 0;
+    }
+    return row;
+  }
+
+  ENCFUSE_DEVICE float operator[](int i) const {
+    const float2 pair = unpack<T>(pairs[i / 4]);
+    return i % 2 ? pair.y : pair.x;
+  }
+
+  ENCFUSE_DEVICE void fill(Accumulator<kColumns>& sums) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) sums[i] = (*this)[i];
+  }
+};
+
+}  // namespace encfuse

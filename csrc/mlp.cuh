@@ -1,0 +1,245 @@
+// total = x + fc2(activation(fc1(norm(x)))), and optionally the next norm of `total`, for narrow rows.
+//
+// Unfused, the hidden layer would be most of the traffic of a kernel that is bound by memory. Here a
+// warpgroup keeps 64 whole rows and walks along the hidden layer 64 units at a time, which never leave its
+// registers. The warpgroups of a block share the stream of weights, and one's activation hides behind
+// another's products.
+#pragma once
+
+#include "activation.cuh"
+#include "dependent_launch.cuh"
+#include "pipeline.cuh"
+#include "staging.cuh"
+
+namespace encfuse {
+
+struct RowNorm {
+  const void* weight;  // may be null
+  const void* bias;    // may be null
+  float epsilon;
+};
+
+struct MlpParams {
+  TensorMap up, down;
+  const void* input;
+  const void* up_bias;    // may be null
+  const void* down_bias;  // may be null
+  void* total;
+  void* normed;  // may be null
+  RowNorm norm, next_norm;
+  int rows, hidden, stages;
+  int weights_are_ready;  // no kernel still in flight writes `up` or `down`
+};
+
+template <class T, int kWidth, int kWarpgroups, Activation kActivation>
+struct Mlp {
+  using Params = MlpParams;
+  using Block = Roles<kWarpgroups, 1>;
+  using Strip = Strips<kWidth>;
+  static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
+  static constexpr int kUnits = kPanelColumns;
+
+  // A stage takes 64 rows of `up`, as panels, or 64 columns of `down`, as one panel that is no larger.
+  using Panels = uint8_t[Strip::kCount][kWarpgroupRows * kPanelRowBytes];
+  struct Shared {
+    Handoff handoffs[kMaxStages];
+    alignas(1024) Panels inputs[kWarpgroups];  // each doubles as the staging of its output
+
+    ENCFUSE_DEVICE Panels& stage(int slot) { return reinterpret_cast<Panels*>(this + 1)[slot]; }
+  };
+
+  // Tiles go round the blocks before they go round the warpgroups, so that few rows still spread out.
+  static ENCFUSE_DEVICE int64_t first_row(int round, int warpgroup) {
+    return (int64_t{round * kWarpgroups + warpgroup} * gridDim.x + blockIdx.x) * kWarpgroupRows;
+  }
+
+  // A warp's 16 rows, eight lanes to a row.
+  struct Rows {
+    Vector<T> vectors[Strip::kCount][Strip::kVectors];
+
+    template <class Visit>
+    static ENCFUSE_DEVICE void for_each(int rows, Visit visit) {
+#pragma unroll
+      for (int strip = 0; strip < Strip::kCount; ++strip) {
+#pragma unroll
+        for (int v = 0; v < Strip::kVectors; ++v) {
+          if (Strip::row(v) < rows && Strip::column(strip) < kWidth)
+            visit(strip, v, Strip::row(v) * kWidth + Strip::column(strip));
+        }
+      }
+    }
+
+    static ENCFUSE_DEVICE Rows load(const T* source, int rows) {
+      Rows loaded{};
+      for_each(rows,
+               [&](int strip, int v, int at) { loaded.vectors[strip][v] = Vector<T>::load(source + at); });
+      return loaded;
+    }
+
+    ENCFUSE_DEVICE void store(T* destination, int rows) const {
+      for_each(rows, [&](int strip, int v, int at) { vectors[strip][v].store(destination + at); });
+    }
+
+    ENCFUSE_DEVICE void normalise(const RowNorm& norm) {
+      float means[Strip::kVectors] = {}, scales[Strip::kVectors] = {};
+      for_each(kWarpRows, [&](int strip, int v, int) { means[v] += vectors[strip][v].sum(); });
+      for (float& mean : means) mean = lanes_sum<8>(mean) * (1.0f / kWidth);
+      for_each(kWarpRows,
+               [&](int strip, int v, int) { scales[v] += vectors[strip][v].squares_about(means[v]); });
+      for (float& scale : scales) scale = rsqrtf(lanes_sum<8>(scale) * (1.0f / kWidth) + norm.epsilon);
+#pragma unroll
+      for (int strip = 0; strip < Strip::kCount; ++strip) {
+        const int column = min(Strip::column(strip), kWidth - 8);
+        const auto weight = Vector<T>::load_or(norm.weight, column, 1.0f),
+                   bias = Vector<T>::load_or(norm.bias, column, 0.0f);
+#pragma unroll
+        for (int v = 0; v < Strip::kVectors; ++v)
+          vectors[strip][v] = vectors[strip][v].normalised(means[v], scales[v], weight, bias);
+      }
+    }
+  };
+
+  static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
+    if (!p.weights_are_ready) wait_for_predecessor();
+    Cursor cursor{p.stages};
+    auto acquire = [&](int bytes) -> Handoff& {
+      shared.handoffs[cursor.slot].wait_until_empty(cursor);
+      shared.handoffs[cursor.slot].expect(bytes);
+      return shared.handoffs[cursor.slot];
+    };
+    for (int round = 0; first_row(round, 0) < p.rows; ++round) {
+#pragma unroll 1
+      for (int unit = 0; unit < p.hidden; unit += kUnits) {
+        Handoff& up = acquire(sizeof(Panels));
+        for (int panel = 0; panel < Strip::kCount; ++panel) {
+          p.up.load(shared.stage(cursor.slot)[panel], up.arrival(), panel * kPanelColumns, unit);
+        }
+        cursor.advance();
+        p.down.load(shared.stage(cursor.slot), acquire(kWidth * kPanelRowBytes).arrival(), unit, 0);
+        cursor.advance();
+      }
+    }
+  }
+
+  // Adds the MLP of the warpgroup's normalised rows to `sums`.
+  static ENCFUSE_DEVICE void multiply(const Params& p, Shared& shared, Cursor& cursor, const Panels& input,
+                                      Accumulator<kWidth>& sums) {
+    const T* up_bias = static_cast<const T*>(p.up_bias);
+    auto next_stage = [&] {
+      shared.handoffs[cursor.slot].wait_until_full(cursor);
+      const int slot = cursor.slot;
+      cursor.advance();
+      return slot;
+    };
+    Accumulator<kUnits> hidden;
+    auto start_up = [&](int slot) {
+#pragma unroll
+      for (int depth = 0; depth < kWidth; depth += kStepDepth) {
+        const int panel = depth / kPanelColumns, column = depth % kPanelColumns;
+        wgmma::times_transposed<T>(hidden, Panel::at(input).down(panel * kWarpgroupRows).right(column),
+                                   Panel::at(shared.stage(slot)).down(panel * kUnits).right(column),
+                                   depth > 0);
+      }
+      wgmma::commit();
+    };
+
+    sums.pin();
+    int down_slot = -1, unit = 0;
+#pragma unroll 1
+    do {
+      const int up_slot = next_stage();
+      wgmma::begin();
+      start_up(up_slot);
+      const auto bias = BiasRow<T, kUnits>::load(up_bias ? up_bias + unit : nullptr, p.hidden - unit);
+      wgmma::wait();
+      hidden.pin();
+      shared.handoffs[up_slot].release();
+      if (down_slot >= 0) shared.handoffs[down_slot].release();
+
+      Fragment activated[kUnits / kStepDepth];
+#pragma unroll
+      for (int step = 0; step < kUnits / kStepDepth; ++step) {
+        activated[step] = Fragment::of<T>(
+            [&](int i) { return activate<kActivation, T>(hidden[8 * step + i] + bias[8 * step + i]); });
+      }
+      down_slot = next_stage();
+      wgmma::begin();
+#pragma unroll
+      for (int step = 0; step < kUnits / kStepDepth; ++step) {
+        wgmma::times_transposed<T>(sums, activated[step],
+                                   Panel::at(shared.stage(down_slot)).right(step * kStepDepth));
+      }
+      wgmma::commit();
+    } while ((unit += kUnits) < p.hidden);
+    wgmma::wait();
+    sums.pin();
+    shared.handoffs[down_slot].release();
+  }
+
+  static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
+    const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
+    Panels& input = shared.inputs[warpgroup];
+    Cursor cursor{p.stages};
+    wait_for_predecessor();
+    let_successor_start();
+
+    for (int round = 0; first_row(round, 0) < p.rows; ++round) {
+      if (first_row(round, warpgroup) >= p.rows) {
+        for (int i = 0; i < 2 * ceil_div(p.hidden, kUnits); ++i, cursor.advance()) {
+          shared.handoffs[cursor.slot].wait_until_full(cursor);
+          shared.handoffs[cursor.slot].release();
+        }
+        return;
+      }
+      const int64_t row = first_row(round, warpgroup) + warp_row,
+                    next_row = first_row(round + 1, warpgroup) + warp_row;
+      const int rows = p.rows - row;
+      const T* source = static_cast<const T*>(p.input) + row * kWidth;
+
+      Rows x = Rows::load(source, rows);
+      if (next_row + kWarpRows <= p.rows) {
+        Rows::for_each(kWarpRows,
+                       [&](int, int, int at) { prefetch(source + (next_row - row) * kWidth + at); });
+      }
+      x.normalise(p.norm);
+      Rows::for_each(kWarpRows, [&](int strip, int v, int) {
+        x.vectors[strip][v].store_shared(input[strip] + swizzled(warp_row + Strip::row(v), lane_index() % 8));
+      });
+      Accumulator<kWidth> sums;
+      BiasRow<T, kWidth>::load(static_cast<const T*>(p.down_bias), kWidth).fill(sums);
+      fence_async_proxy();
+      cutlass::arch::NamedBarrier::sync(4 * kWarpSize, warpgroup);
+
+      multiply(p, shared, cursor, input, sums);
+
+      // The rows are read again, from L2, because there is no register to keep them in.
+      x = Rows::load(source, rows);
+#pragma unroll
+      for (int strip = 0; strip < Strip::kCount; ++strip) {
+        Vector<T> branch[Strip::kVectors];
+        Strip::transpose(strip, input[0] + warp_row * kPanelRowBytes, branch, [&](int i) { return sums[i]; });
+#pragma unroll
+        for (int v = 0; v < Strip::kVectors; ++v) x.vectors[strip][v] = x.vectors[strip][v] + branch[v];
+      }
+      x.store(static_cast<T*>(p.total) + row * kWidth, rows);
+      if (p.normed) {
+        x.normalise(p.next_norm);
+        x.store(static_cast<T*>(p.normed) + row * kWidth, rows);
+      }
+    }
+  }
+
+  static ENCFUSE_DEVICE void run(const Params& p) {
+    Shared& shared = shared_memory<Shared>();
+    set_up_barriers([&] {
+      for (Handoff& handoff : shared.handoffs) handoff.init(1, Block::kComputeWarps);
+    });
+    Block::run(
+        [&] {
+          if (cute::elect_one_sync()) load(p, shared);
+        },
+        [&](int warp) { compute(p, shared, warp); });
+  }
+};
+
+}  // namespace encfuse

@@ -1,0 +1,142 @@
+import ctypes
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from encfuse.ops import checks, driver, lookahead, product, rows
+from encfuse.ops.kernel import Float, Int, Kernel, Pointer, TensorMap, instance, parameters
+from encfuse.ops.layout import aligned_rows, ceil_div, dense, row_count
+from encfuse.ops.linear import Linear
+from encfuse.ops.op import Op, register
+
+MAX_WIDTH = 256
+_TILE_ROWS = 64
+_BARRIER_BYTES = 1024
+
+
+class _RowNorm(ctypes.Structure):
+    _fields_ = (("weight", Pointer), ("bias", Pointer), ("epsilon", Float))
+
+
+_Params = parameters(
+    up=TensorMap,
+    down=TensorMap,
+    input=Pointer,
+    up_bias=Pointer,
+    down_bias=Pointer,
+    total=Pointer,
+    normed=Pointer,
+    norm=_RowNorm,
+    next_norm=_RowNorm,
+    rows=Int,
+    hidden=Int,
+    stages=Int,
+    weights_are_ready=Int,
+)
+
+
+def _warpgroups(width: int) -> int:
+    """As many as leave each the registers for its rows' sums."""
+    return 3 if width <= 128 else 2
+
+
+@functools.cache
+def _specialise(dtype: torch.dtype, width: int, activation: str) -> Kernel:
+    return Kernel(
+        "mlp.cuh", instance("Mlp", dtype, width, _warpgroups(width), f"Activation::{activation}"), _Params
+    )
+
+
+@dataclass
+class Mlp(Op[list[Tensor]]):
+    """`total = input + down(activation(up(layer_norm(input))))`, for rows of up to 256 channels.
+
+    Returns `[total]`, or `[total, layer_norm(total)]` if `next_eps` is given.
+    """
+
+    input: Tensor
+    up_weight: Tensor
+    up_bias: Tensor | None
+    activation: str
+    down_weight: Tensor
+    down_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    eps: float = 1e-5
+    next_weight: Tensor | None = None
+    next_bias: Tensor | None = None
+    next_eps: float | None = None
+
+    def _norm(self) -> rows.Norm:
+        return rows.Norm(self.norm_weight, self.norm_bias, self.eps)
+
+    def _next_norm(self) -> rows.Norm | None:
+        return rows.Norm.optional("next_", self.next_weight, self.next_bias, self.next_eps)
+
+    def check(self) -> None:
+        checks.floating("input", self.input, min_dims=1)
+        checks.dimensions("up_weight", self.up_weight, "hidden", "width")
+        hidden, width = self.up_weight.shape[0], self.input.shape[-1]
+        checks.operand("up_weight", self.up_weight, (hidden, width), self.input)
+        checks.operand("up_bias", self.up_bias, (hidden,), self.input)
+        checks.operand("down_weight", self.down_weight, (width, hidden), self.input)
+        checks.operand("down_bias", self.down_bias, (width,), self.input)
+        checks.one_of("activation", self.activation, product.ACTIVATIONS)
+        self._norm().check("norm_", width, self.input)
+        if norm := self._next_norm():
+            norm.check("next_", width, self.input)
+
+    def check_kernel(self) -> None:
+        checks.kernel_dtype("input", self.input)
+        checks.kernel_width("the width of `input`", self.input.shape[-1], MAX_WIDTH, multiple=16)
+        checks.kernel_width("the number of rows of `up_weight`", self.up_weight.shape[0])
+        checks.kernel_rows("input", row_count(self.input))
+
+    def allocate(self) -> list[Tensor]:
+        return [self.input.new_empty(self.input.shape) for _ in range(1 if self.next_eps is None else 2)]
+
+    def reference(self) -> list[Tensor]:
+        hidden = Linear(
+            self._norm().reference(self.input), self.up_weight, self.up_bias, self.activation
+        ).reference()
+        total = Linear(hidden, self.down_weight, self.down_bias, "none", self.input).reference()
+        norm = self._next_norm()
+        return [total, norm.reference(total)] if norm else [total]
+
+    def flops(self) -> int:
+        return 2 * product.flops(self.input, self.up_weight)
+
+    def _kernel(self) -> Kernel:
+        return _specialise(self.input.dtype, int(self.input.shape[-1]), self.activation)
+
+    def kernels(self) -> set[Kernel]:
+        return {self._kernel()}
+
+    def launch(self, outputs: list[Tensor]) -> None:
+        hidden, width = self.up_weight.shape
+        up, down = aligned_rows(self.up_weight), aligned_rows(self.down_weight)
+        operands = [dense(x) for x in (self.input, self.up_bias, self.down_bias)]
+        norms = [dense(x) for x in (self.norm_weight, self.norm_bias, self.next_weight, self.next_bias)]
+        stage_bytes = ceil_div(width, driver.PANEL_COLUMNS) * _TILE_ROWS * driver.PANEL_ROW_BYTES
+        # A warpgroup's rows take as much room as a stage.
+        buffers = (driver.MAX_SHARED_BYTES - _BARRIER_BYTES) // stage_bytes
+        stages = min(buffers - _warpgroups(width), driver.MAX_STAGES)
+        params = _Params(
+            driver.panel_map(up, _TILE_ROWS),
+            driver.panel_map(down, width),
+            *map(driver.address, (*operands, *outputs)),
+            norm=(*map(driver.address, norms[:2]), self.eps),
+            next_norm=(*map(driver.address, norms[2:]), self.next_eps or 0.0),
+            rows=row_count(self.input),
+            hidden=hidden,
+            stages=stages,
+            weights_are_ready=lookahead.are_ready(up, down),
+        )
+        blocks = min(ceil_div(row_count(self.input), _TILE_ROWS), driver.multiprocessors(up.device))
+        shared_bytes = _BARRIER_BYTES + (stages + _warpgroups(width)) * stage_bytes
+        driver.launch(self._kernel(), params, up.device, blocks, shared_bytes)
+
+
+mlp = register(Mlp)

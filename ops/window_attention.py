@@ -1,0 +1,200 @@
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from encfuse.ops import checks, driver, lookahead
+from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Long, Pointer, divisor, instance, parameters
+from encfuse.ops.layout import ceil_div, dense, matrix, round_up, row_count
+from encfuse.ops.op import Op, register
+from encfuse.ops.windows import Windows
+
+MAX_HEAD_SIZE = 64
+_WARP_ROWS = 16
+_MOST_WARPS = 10
+_WARPS_PER_MULTIPROCESSOR = 20  # leaves each thread 96 registers
+
+_Params = parameters(
+    operands=Pointer * 3,
+    paddings=Pointer * 3,
+    output=Pointer,
+    bias_table=Pointer,
+    bias_index=Pointer,
+    head_scales=Pointer,
+    token_strides=Long * 3,
+    heads=Divisor,
+    windows_across=Divisor,
+    windows_down=Divisor,
+    height=Int,
+    width=Int,
+    shift_down=Int,
+    shift_across=Int,
+    windows=Int,
+    walkers=Int,
+    entries=Int,
+    bias_is_ready=Int,
+    scale=Float,
+    mask_value=Float,
+)
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    slices: int
+    blocks_per_sm: int
+    shared_bytes: int
+
+
+@functools.cache
+def _plan(dtype: torch.dtype, head_size: int, window: int, cosine: bool) -> _Plan:
+    """Cut a window's queries into the fewest slices whose bias fits on chip beside two stages."""
+    steps = ceil_div(window**2, _WARP_ROWS)
+    row_bytes = 2 * (round_up(head_size, 16) + 8)
+    for slices in range(ceil_div(steps, _MOST_WARPS), min(steps, 64) + 1):
+        warps = ceil_div(steps, slices)
+        stage_bytes = (warps + 2 * steps) * _WARP_ROWS * row_bytes
+        shared_bytes = 2 * stage_bytes + warps * steps * 2 * _WARP_ROWS**2 + steps * _WARP_ROWS
+        if shared_bytes <= driver.MAX_SHARED_BYTES:
+            blocks = min(driver.blocks_that_fit(shared_bytes), _WARPS_PER_MULTIPROCESSOR // warps)
+            type_name = instance("WindowAttention", dtype, head_size, window, warps, blocks, cosine)
+            return _Plan(
+                Kernel("window_attention.cuh", type_name, _Params),
+                ceil_div(steps, warps),
+                blocks,
+                shared_bytes,
+            )
+    raise checks.Unsupported(f"`window` is {window}; at head size {head_size} its keys do not fit on chip")
+
+
+@dataclass
+class WindowAttention(Op[Tensor]):
+    """Swin's attention, on (batch, height * width, channels) or (batch, height, width, channels).
+
+    The image is padded to whole windows with the tokens `*_padding` (channels; zeros by default), rolled back
+    by `shift` (down, across), and cut into windows. A score is `scale * head_scales[head] * query . key +
+    bias_table[bias_index[query, key], head]`, plus `mask_value` between tokens that only the roll has made
+    neighbours. With `cosine`, queries and keys are first scaled to unit length.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias_table: Tensor
+    bias_index: Tensor
+    height: int
+    width: int
+    window: int
+    shift: Sequence[int]
+    scale: float | None = None
+    mask_value: float = -100.0
+    query_padding: Tensor | None = None
+    key_padding: Tensor | None = None
+    value_padding: Tensor | None = None
+    cosine: bool = False
+    head_scales: Tensor | None = None
+
+    def _windows(self) -> Windows:
+        return Windows(self.height, self.width, self.window, (self.shift[0], self.shift[1]))
+
+    def _head_size(self) -> int:
+        return int(self.query.shape[-1] // self.bias_table.shape[1])
+
+    def _scale(self) -> float:
+        return self._head_size() ** -0.5 if self.scale is None else self.scale
+
+    def _paddings(self) -> tuple[Tensor | None, ...]:
+        return self.query_padding, self.key_padding, self.value_padding
+
+    def check(self) -> None:
+        checks.image_tokens("query", self.query, self.height, self.width)
+        checks.operand("key", self.key, self.query.shape, self.query)
+        checks.operand("value", self.value, self.query.shape, self.query)
+        checks.dimensions("bias_table", self.bias_table, "entries", "heads")
+        checks.operand("bias_table", self.bias_table, self.bias_table.shape, self.query)
+        channels, heads = self.query.shape[-1], self.bias_table.shape[1]
+        if not self.bias_table.numel() or channels % heads:
+            raise ValueError(
+                f"`bias_table` of shape {tuple(self.bias_table.shape)} does not divide {channels} channels"
+            )
+        if len(self.shift) != 2 or not all(0 <= shift < self.window for shift in self.shift):
+            raise ValueError(f"`shift` must be two numbers below `window`, {self.window}, not {self.shift}")
+        if self.bias_index.dtype != torch.int64 or self.bias_index.numel() != self.window**4:
+            raise ValueError(
+                f"`bias_index` must hold {self.window**4} torch.int64 entries, one for each pair of tokens"
+            )
+        checks.on_device("bias_index", self.bias_index, self.query)
+        for name, padding in zip(("query", "key", "value"), self._paddings(), strict=True):
+            checks.operand(f"{name}_padding", padding, (channels,), self.query)
+        checks.operand("head_scales", self.head_scales, (heads,), self.query)
+
+    def _plan(self) -> _Plan:
+        return _plan(self.query.dtype, self._head_size(), self.window, self.cosine)
+
+    def check_kernel(self) -> None:
+        checks.kernel_dtype("query", self.query)
+        checks.kernel_width("the head size of `query`", self._head_size(), MAX_HEAD_SIZE)
+        checks.kernel_rows("query", row_count(self.query))
+        checks.kernel_rows("bias_table", self.bias_table.numel())
+        self._plan()
+
+    def allocate(self) -> Tensor:
+        return self.query.new_empty(self.query.shape)
+
+    def reference(self) -> Tensor:
+        windows, heads, tokens = self._windows(), self.bias_table.shape[1], self.window**2
+        query, key, value = (
+            windows.partition(x, padding).unflatten(-1, (heads, self._head_size())).transpose(2, 3)
+            for x, padding in zip((self.query, self.key, self.value), self._paddings(), strict=True)
+        )
+        if self.cosine:  # in fp16 the epsilon would vanish
+            wide = torch.promote_types(query.dtype, torch.float32)
+            query, key = (F.normalize(x.to(wide), dim=-1).to(x.dtype) for x in (query, key))
+        scores = query @ key.transpose(-1, -2) * self._scale()
+        if self.head_scales is not None:
+            scores = scores * self.head_scales[:, None, None]
+        scores = scores + self.bias_table[self.bias_index.reshape(tokens, tokens)].permute(2, 0, 1)
+        if any(self.shift):
+            scores = torch.where(windows.seams(scores.device)[:, None], scores + self.mask_value, scores)
+        merged = windows.merge((scores.softmax(-1) @ value).transpose(2, 3).flatten(3))
+        return merged.reshape(self.query.shape).contiguous()
+
+    def flops(self) -> int:
+        return 4 * self.query.shape[0] * self._windows().count * self.window**4 * self.query.shape[-1]
+
+    def kernels(self) -> set[Kernel]:
+        return {self._plan().kernel}
+
+    def launch(self, outputs: Tensor) -> None:
+        plan, windows, device = self._plan(), self._windows(), outputs.device
+        operands = [matrix(x) for x in (self.query, self.key, self.value)]
+        paddings = [dense(x) for x in self._paddings()]
+        table, index, head_scales = dense(self.bias_table), dense(self.bias_index), dense(self.head_scales)
+        count, blocks_per_walker = len(outputs) * windows.count, table.shape[1] * plan.slices
+        walkers = min(max(driver.multiprocessors(device) * plan.blocks_per_sm // blocks_per_walker, 1), count)
+        params = _Params(
+            tuple(map(driver.address, operands)),
+            tuple(map(driver.address, paddings)),
+            *map(driver.address, (outputs, table, index, head_scales)),
+            token_strides=tuple(x.stride(0) for x in operands),
+            heads=divisor(table.shape[1]),
+            windows_across=divisor(windows.across),
+            windows_down=divisor(windows.down),
+            height=self.height,
+            width=self.width,
+            shift_down=self.shift[0],
+            shift_across=self.shift[1],
+            windows=count,
+            walkers=walkers,
+            entries=len(table),
+            bias_is_ready=lookahead.are_ready(table, index),
+            scale=self._scale(),
+            mask_value=self.mask_value,
+        )
+        driver.launch(plan.kernel, params, device, walkers * blocks_per_walker, plan.shared_bytes)
+
+
+window_attention = register(WindowAttention)

@@ -1,0 +1,166 @@
+"""Find out what a chain of views, rolls and pads does, whatever its spelling, by following elements back.
+
+Only a sample of the elements is followed, so the cost does not grow with the batch or the image.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_map_only
+
+from encfuse.passes.nodes import evaluate, hint, is_tensor, tensors_in, value
+from encfuse.passes.spellings import VIEWS, match, spelled
+
+PADDING = -1
+_SAMPLES = 2**15
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    """At the sizes that were traced."""
+    return tuple(map(hint, value(node).shape))
+
+
+def unravel(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    return [index // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+
+
+def ravel(coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    index = torch.zeros_like(coordinates[0])
+    for coordinate, size in zip(coordinates, shape, strict=True):
+        index = index * size + coordinate
+    return index
+
+
+def sample(shape: Sequence[int]) -> list[Tensor]:
+    """Coordinates of every element of a small tensor, or of many of a large one."""
+    count = math.prod(shape)
+    if count <= _SAMPLES:
+        return unravel(torch.arange(count, device="cpu"), shape)
+    return unravel(
+        torch.randint(count, (_SAMPLES,), generator=torch.Generator().manual_seed(0), device="cpu"), shape
+    )
+
+
+def _hinted(arguments: Any) -> Any:
+    def resolve(argument: Any) -> Any:
+        if isinstance(argument, slice):
+            return slice(*map(resolve, (argument.start, argument.stop, argument.step)))
+        return hint(argument) if isinstance(argument, torch.SymInt) else argument
+
+    return tree_map_only((torch.SymInt, slice), resolve, value(arguments))
+
+
+def _as_view(node: Node, source: Node) -> Tensor | None:
+    """Redo a view on a contiguous stand-in for its source. Its strides then say where each element lies."""
+    if node is source:
+        return torch.empty(shape_of(source), device="meta")
+    rest = _hinted((node.args[1:], dict(node.kwargs)))
+    if not node.args or not isinstance(node.args[0], Node) or tensors_in(rest):
+        return None
+    inner = _as_view(node.args[0], source)
+    return None if inner is None else evaluate(node.target, (inner, *rest[0]), rest[1])
+
+
+def _unrolled(call: SimpleNamespace, coordinates: list[Tensor]) -> list[Tensor] | None:
+    shifts, dims = (x if isinstance(x, list | tuple) else [x] for x in _hinted((call.shifts, call.dims)))
+    if len(shifts) != len(dims) or None in dims:
+        return None
+    for shift, dim in zip(shifts, dims, strict=True):
+        coordinates[dim] = (coordinates[dim] - shift) % shape_of(call.node)[dim]
+    return coordinates
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Some elements of a node's tensor, by their row-major positions."""
+
+    node: Node
+    index: Tensor
+
+    @classmethod
+    def at(cls, node: Node, *coordinates: Tensor) -> "Probe":
+        """Coordinates may be those of a larger tensor to which the node's broadcasts."""
+        shape = shape_of(node)
+        own = [x % size for x, size in zip(coordinates[len(coordinates) - len(shape) :], shape, strict=True)]
+        return cls(node, ravel(own, shape) if shape else coordinates[0] * 0)
+
+    def coordinates(self) -> list[Tensor]:
+        return unravel(self.index, shape_of(self.node))
+
+    def _moved_to(self, source: Node, index: Tensor) -> "Probe":
+        return Probe(source, index.where(self.index != PADDING, PADDING))
+
+    def _before_pad(self, call: SimpleNamespace) -> "Probe | None":
+        if call.mode != "constant" or call.value not in (None, 0):
+            return None
+        coordinates, shape = self.coordinates(), shape_of(call.input)
+        for dim, before in enumerate(_hinted(call.pad)[::2]):
+            coordinates[-1 - dim] = coordinates[-1 - dim] - before
+        inside = torch.stack([(x >= 0) & (x < size) for x, size in zip(coordinates, shape, strict=True)]).all(
+            0
+        )
+        return self._moved_to(call.input, ravel(coordinates, shape).where(inside, PADDING))
+
+    def before(self) -> "Probe | None":
+        """The same elements one node earlier, if this node only moves elements."""
+        call = spelled(self.node)
+        if not call or not is_tensor(self.node):
+            return None
+        if call.name in ("contiguous", "restride"):
+            return Probe(call.input, self.index)
+        if call.name == "pad":
+            return self._before_pad(call)
+        if call.name == "roll":
+            coordinates = _unrolled(call, self.coordinates())
+            return (
+                self._moved_to(call.input, ravel(coordinates, shape_of(self.node))) if coordinates else None
+            )
+        if call.name not in VIEWS:
+            return None
+        pieces = match(call.input, "unbind", "chunk", "split")
+        source = pieces.input if pieces else call.input
+        is_comparable = is_tensor(source) and value(source).dtype == value(self.node).dtype
+        view = _as_view(self.node, source) if is_comparable else None
+        if view is None or not view._is_view():
+            return None
+        steps = (x * stride for x, stride in zip(self.coordinates(), view.stride(), strict=True))
+        return self._moved_to(source, sum(steps, torch.full_like(self.index, int(view.storage_offset()))))
+
+    def history(self) -> Iterator["Probe"]:
+        probe: Probe | None = self
+        while probe:
+            yield probe
+            probe = probe.before()
+
+    def origin(self) -> "Probe":
+        *_, last = self.history()
+        return last
+
+    def is_at(self, index: Tensor) -> bool:
+        return torch.equal(self.index, index)
+
+
+def image_behind(probe: Probe) -> Iterator[tuple[Probe, int, int]]:
+    """Each (batch, height, width, channels) tensor that the elements came through, earliest first.
+
+    Yields it with its height and width, and before any reshape that only gave it those dimensions.
+    """
+    history = list(probe.history())
+    for position in reversed(range(len(history))):
+        image = history[position]
+        if len(shape := shape_of(image.node)) == 4:
+            batch, height, width, channels = shape
+            flat = history[position + 1 : position + 2]
+            if (
+                flat
+                and flat[0].is_at(image.index)
+                and shape_of(flat[0].node) == (batch, height * width, channels)
+            ):
+                image = flat[0]
+            yield image, height, width

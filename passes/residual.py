@@ -1,0 +1,22 @@
+"""`residual + linear(...)` -> `linear(..., residual)`, and the same for `layer_norm`."""
+
+from torch.fx import Node
+
+from encfuse.ops.layer_norm import LayerNorm
+from encfuse.ops.linear import Linear
+from encfuse.passes.nodes import is_tensor, read_once, same_sizes, value
+from encfuse.passes.rewriter import Rewriter
+from encfuse.passes.spellings import either_order, match, match_op
+
+
+def fuse_residual(node: Node, rewriter: Rewriter) -> None:
+    if not (call := match(node, "add")) or call.input is call.other:
+        return
+    for op in (Linear, LayerNorm):
+        for branch, residual in either_order(call):
+            arguments = match_op(branch, op)
+            if not arguments or arguments["residual"] is not None or not read_once(branch):
+                continue
+            if is_tensor(residual) and same_sizes(value(residual).shape, value(branch).shape):
+                rewriter.replace(node, rewriter.emit(op, **arguments | {"residual": residual}))
+                return
