@@ -102,11 +102,12 @@ def _errors(outputs: Any, name: str) -> list[float]:
     """The worst row of each output, against the model in a wider dtype."""
     model, inputs = ROWS[name].build()
     wide = torch.float64 if ROWS[name].dtype == torch.float32 else torch.float32
-    torch.backends.cudnn.allow_tf32 = False
+
     model.to(wide)
     inputs = {key: x.to(wide) if x.is_floating_point() else x for key, x in inputs.items()}
     chunks = zip(*(x.split(_CHECKED_BATCH) for x in inputs.values()), strict=True)
-    parts = [tensors_in(model(**dict(zip(inputs, chunk, strict=True)))) for chunk in chunks]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        parts = [tensors_in(model(**dict(zip(inputs, chunk, strict=True)))) for chunk in chunks]
     exact = map(torch.cat, zip(*parts, strict=True))
     return [worst_row_error(*pair) for pair in zip(tensors_in(outputs), exact, strict=True)]
 
@@ -116,15 +117,23 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
     report, sys.stdout = sys.stdout, sys.stderr
     make, attention = CONTENDERS[contender]
     model, inputs = ROWS[name].build()
-    with (
-        sdpa_kernel([attention, SDPBackend.MATH], set_priority=True)
-        if attention
-        else contextlib.nullcontext()
-    ):
+
+    def backends() -> contextlib.AbstractContextManager[Any]:
+        return (
+            sdpa_kernel([attention, SDPBackend.MATH], set_priority=True)
+            if attention
+            else contextlib.nullcontext()
+        )
+
+    with backends():
         call = make(model, inputs)
         figures: dict[str, Any] = {"first_call_s": seconds(call)}
         for _ in range(3):
             seconds(call)
+        outputs = [x.clone() for x in tensors_in(call())]
+    figures["errors"] = _errors(outputs, name)
+    del outputs
+    with backends():
         gc.collect()
         torch.cuda.empty_cache()
         print("ready", file=report, flush=True)
@@ -136,9 +145,9 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
         figures["peak_mb"] = torch.cuda.max_memory_reserved() / 2**20
         if with_kernels:
             figures["kernels"] = kernel_times(call)
-        outputs = call()
-    figures["errors"] = _errors(outputs, name)
+
     print(json.dumps(figures), file=report, flush=True)
+    sys.stdin.read()  # to exit now would disturb the next contender's timing
 
 
 if __name__ == "__main__":

@@ -39,13 +39,16 @@ class Worker:
         self._process.stdout.readline()
         return self
 
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
     def measure(self) -> Figures:
         assert self._process.stdin and self._process.stdout
         if self._process.poll() is None:
             print(file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
-        self._process.kill()
-        self._process.wait()
+
         with self._log:
             self._log.seek(0)
             return dict(json.loads(line)) if line else {"failed": self._log.read()[-2000:]}
@@ -64,6 +67,8 @@ def side_by_side(pairs: list[tuple[str, str]], jobs: int, kernels: bool) -> dict
         for (row, contender), worker in zip(wave, workers, strict=True):
             results.setdefault(row, {})[contender] = figures = worker.measure()
             print_figures(row, contender, figures)
+        for worker in workers:
+            worker.close()
     return results
 
 
@@ -72,10 +77,12 @@ def start_up(row: str) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         names = ("ENCFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         caches = {name: f"{folder}/{name}" for name in names}
-        trace, cold, warm = (
-            Worker(row, contender, False, **caches).wait_until_compiled().measure()["first_call_s"]
-            for contender in ("trace-only", "encfuse", "encfuse")
-        )
+        times = []
+        for contender in ("trace-only", "encfuse", "encfuse"):
+            worker = Worker(row, contender, False, **caches).wait_until_compiled()
+            times.append(worker.measure()["first_call_s"])
+            worker.close()
+    trace, cold, warm = times
     return {"trace_s": trace, "cold_s": cold - trace, "warm_s": warm - trace}
 
 
@@ -141,7 +148,9 @@ def main() -> None:
     )
 
     results = side_by_side(
-        list(itertools.product(options.rows or ROWS, options.contenders)), options.jobs, options.kernels
+        [(row, name) for name, row in itertools.product(options.contenders, options.rows or ROWS)],
+        options.jobs,
+        options.kernels,
     )
     start_ups = {row: start_up(row) for row in options.start_up}
     record = {

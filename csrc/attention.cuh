@@ -372,9 +372,12 @@ struct Attention {
       p.query.prefetch_descriptor(), p.key.prefetch_descriptor(), p.value.prefetch_descriptor();
     }
     set_up_barriers([&] {
+#pragma unroll
       for (auto& slot : shared.query_handoffs) {
+#pragma unroll
         for (Handoff& handoff : slot) handoff.init(1, 4);
       }
+#pragma unroll
       for (StageControl& control : shared.controls)
         control.handoff.init(kHasKeyMask ? 2 : 1, Block::kComputeWarps);
     });

@@ -97,6 +97,7 @@ struct Linear {
       t = tile(p, index);
       panel = 0;
     }
+#pragma unroll
     for (const Prefetch& weight : p.later_weights) weight.issue();
   }
 
@@ -108,6 +109,7 @@ struct Linear {
                                      int warpgroup_row, Sums& sums) {
     const Panel first_stage = Panel::at(shared.stage(p, 0));
     Panel stage = first_stage.down(cursor.slot * stage_rows(p));
+#pragma unroll
     for (auto& slab : sums) slab.pin();
     shared.handoffs[cursor.slot].wait_until_full(cursor);
 #pragma unroll 1
@@ -164,6 +166,7 @@ struct Linear {
       if (Tiles::kTeams == 2 && has_tile(p, index + 1))
         cutlass::arch::NamedBarrier::arrive(kTurnThreads, 1 - team);
       wgmma::wait();
+#pragma unroll
       for (auto& slab : sums) slab.pin();
       shared.handoffs[last_slot].template release<kClusterSize>();
       epilogue.finish(sums, shared.staging(p, warp));
@@ -177,6 +180,7 @@ struct Linear {
       p.input.prefetch_descriptor();
     }
     set_up_barriers<kClusterSize>([&] {
+#pragma unroll
       for (Handoff& handoff : shared.handoffs) handoff.init(1, kTeamWarps * kClusterSize);
     });
     Block::run(

@@ -50,6 +50,7 @@ struct WarpTile {
   // Starting from the bias keeps its load and its addition out of the epilogue.
   ENCFUSE_DEVICE void load_bias(Sums& sums) const {
     const auto row = BiasRow<T, kColumns>::load(bias, columns);
+#pragma unroll
     for (auto& slab : sums) row.fill(slab);
   }
 };
@@ -87,6 +88,7 @@ struct Finished {
     }
 
     ENCFUSE_DEVICE void load_residual(int strip) {
+#pragma unroll
       for (auto& vector : ahead[strip % kAhead]) vector = {};
       for_each_vector(strip,
                       [&](int i, int at) { ahead[strip % kAhead][i] = Vector<T>::load(residual + at); });

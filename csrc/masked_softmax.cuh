@@ -51,6 +51,7 @@ struct MaskedSoftmax {
     auto weight = [&](float value) {
       return sizeof(T) == 4 ? expf(value - maximum) : __expf(value - maximum);
     };
+#pragma unroll
     for (float& value : held) sum += value = weight(value);
     for_each_unheld([&](int at) { sum += weight(logit(at)); });
     const float factor = 1.0f / lanes_sum<kWarpSize>(sum);

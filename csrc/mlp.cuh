@@ -83,9 +83,11 @@ struct Mlp {
     ENCFUSE_DEVICE void normalise(const RowNorm& norm) {
       float means[Strip::kVectors] = {}, scales[Strip::kVectors] = {};
       for_each(kWarpRows, [&](int strip, int v, int) { means[v] += vectors[strip][v].sum(); });
+#pragma unroll
       for (float& mean : means) mean = lanes_sum<8>(mean) * (1.0f / kWidth);
       for_each(kWarpRows,
                [&](int strip, int v, int) { scales[v] += vectors[strip][v].squares_about(means[v]); });
+#pragma unroll
       for (float& scale : scales) scale = rsqrtf(lanes_sum<8>(scale) * (1.0f / kWidth) + norm.epsilon);
 #pragma unroll
       for (int strip = 0; strip < Strip::kCount; ++strip) {
@@ -232,6 +234,7 @@ struct Mlp {
   static ENCFUSE_DEVICE void run(const Params& p) {
     Shared& shared = shared_memory<Shared>();
     set_up_barriers([&] {
+#pragma unroll
       for (Handoff& handoff : shared.handoffs) handoff.init(1, Block::kComputeWarps);
     });
     Block::run(

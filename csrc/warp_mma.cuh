@@ -10,7 +10,7 @@
 namespace encfuse {
 
 // Copies a vector from global to shared memory, or writes zeros if it does not `exist`.
-ENCFUSE_DEVICE void copy_async(void* destination, const void* source, bool exists) {
+ENCFUSE_DEVICE void copy_async(void* destination, const void* source, bool exists = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
                    cute::cast_smem_ptr_to_uint(destination)),
                "l"(source), "r"(exists ? 16 : 0));

@@ -12,13 +12,13 @@
 namespace encfuse {
 
 struct WindowAttentionParams {
-  const void* operands[3];  // query, key and value: [batch, y, x, head, channel]
-  const void* paddings[3];  // what a token outside the image holds: [head, channel]; null for zeros
+  const uint8_t* operands[3];  // query, key and value: [batch, y, x, head, channel]
+  const uint8_t* paddings[3];  // what a token outside the image holds: [head, channel]; null for zeros
   void* output;
   const void* bias_table;     // [entry, head]
   const int64_t* bias_index;  // [query, key] -> entry
   const void* head_scales;    // [head]; may be null
-  int64_t token_strides[3];
+  int token_bytes[3];
   Divisor heads, windows_across, windows_down;
   int height, width, shift_down, shift_across, windows, walkers, entries;
   int bias_is_ready;  // no kernel still in flight writes the table or the index
@@ -81,40 +81,46 @@ struct WindowAttention {
     for (int first = 0; first < kTokens * kVectors; first += kThreads) {
       const unsigned token = (first + threadIdx.x) / kVectors, column = (first + threadIdx.x) % kVectors * 8;
       if (token >= kTokens) break;
-      const int row = window.row(p, token);
-      auto copy = [&](int operand, Row& destination) {
-        const T* start =
-            static_cast<const T*>(p.operands[operand]) + int64_t{max(row, 0)} * p.token_strides[operand];
-        const bool is_padded = row < 0 && p.paddings[operand];
-        if (is_padded) start = static_cast<const T*>(p.paddings[operand]);
-        copy_async(destination + column, start + head * kHeadSize + column, row >= 0 || is_padded);
+      const int row = window.row(p, token), offset = (head * kHeadSize + column) * sizeof(T);
+      auto copy_all = [&](auto copy) {
+        if (kSlices == 1 || token - first_query < kQueries)
+          copy(0, stage.queries[token - first_query] + column);
+        copy(1, stage.keys[token] + column);
+        copy(2, stage.values[token] + column);
       };
-      if (kSlices == 1 || token - first_query < kQueries) copy(0, stage.queries[token - first_query]);
-      copy(1, stage.keys[token]);
-      copy(2, stage.values[token]);
+      if (row >= 0) {
+        copy_all(
+            [&](int i, T* to) { copy_async(to, p.operands[i] + offset + int64_t{row} * p.token_bytes[i]); });
+      } else {
+        copy_all([&](int i, T* to) {
+          copy_async(to, (p.paddings[i] ? p.paddings[i] : p.operands[i]) + offset, p.paddings[i]);
+        });
+      }
     }
   }
 
   ENCFUSE_DEVICE void gather_bias() const {
+    using Scores = Accumulator<kStepDepth>;
     const T* table = static_cast<const T*>(p.bias_table) + head;
-#pragma unroll 4
+    auto row_of = [&](int i) {
+      return p.bias_index + min(first_query + warp * kWarpRows + Scores::row(i), kTokens - 1) * kTokens +
+             Scores::column(0);
+    };
+    const int64_t* rows[] = {row_of(0), row_of(2)};
+    bool is_valid = true;
+#pragma unroll(kSteps <= 10 ? kSteps : 4)
     for (int step = 0; step < kSteps; ++step) {
-      using Scores = Accumulator<kStepDepth>;
-      int64_t entries[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int query = min(first_query + warp * kWarpRows + Scores::row(i), kTokens - 1);
-        entries[i] = p.bias_index[query * kTokens + min(step * kStepDepth + Scores::column(i), kTokens - 1)];
-      }
-      bool is_valid = true;
       shared.bias[warp][step][lane_index()] = Vector<T>::of([&](int i) {
-        const uint64_t entry = entries[i] + (entries[i] < 0 ? p.entries : 0);
-        is_valid &= entry < p.entries;
-        const float bias = table[entry < p.entries ? int(entry) * p.heads.value : 0];
-        return step * kStepDepth + Scores::column(i) < kTokens ? bias : -INFINITY;
+        const int key = step * kStepDepth + i / 4 * 8 + i % 2;
+        const bool exists = kTokens % kStepDepth == 0 || key + Scores::column(0) < kTokens;
+        const int64_t entry = exists ? rows[Scores::half(i)][key] : 0;
+        is_valid &= uint64_t(entry + p.entries) < 2u * p.entries;  // a negative entry counts from the end
+        const unsigned safe_entry = min(min(unsigned(entry), unsigned(entry) + p.entries), p.entries - 1u);
+        const float bias = table[safe_entry * p.heads.value];
+        return exists ? bias : -INFINITY;
       });
-      if (!is_valid) __trap();  // as PyTorch's own indexing would
     }
+    if (!is_valid) __trap();  // as PyTorch's own indexing would
   }
 
   static ENCFUSE_DEVICE void normalise(Row& row) {
@@ -210,13 +216,16 @@ struct WindowAttention {
     for (int i = threadIdx.x; i < sizeof(shared.stages) / 16; i += kThreads)
       reinterpret_cast<uint4*>(shared.stages)[i] = {};
     for (int i = threadIdx.x; i < sizeof(shared.sides); i += kThreads) shared.sides[i] = side(p, i);
-    if (p.bias_is_ready) gather_bias();
     __syncthreads();
     Window window(p, index);
-    wait_for_predecessor();
-    load(window, shared.stages[0]);
+    auto start = [&] {
+      wait_for_predecessor();
+      load(window, shared.stages[0]);
+    };
+    if (!p.bias_is_ready) start();
+    gather_bias();
+    if (p.bias_is_ready) start();
     const float scale = p.scale * (p.head_scales ? float(static_cast<const T*>(p.head_scales)[head]) : 1.0f);
-    if (!p.bias_is_ready) gather_bias();
 
 #pragma unroll 1
     for (int slot = 0; index < p.windows; slot ^= 1) {

@@ -15,7 +15,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule
 
 from encfuse import analysis, passes
-from encfuse.ops import build, driver
+from encfuse.ops import build, copy_inputs, driver
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import OPS
 from encfuse.options import Options
@@ -76,7 +76,7 @@ def _reference(overload: Any) -> Callable[..., Any]:
 
 def _can_replay(graph: Graph, options: Options) -> bool:
     outputs = tensors_in(value(graph.output_node().args))
-    if not options.cuda_graphs or not outputs or not outputs[0].is_cuda or torch.version.cuda is None:
+    if not options.cuda_graphs or not outputs or not driver.has_kernels(outputs[0].device):
         return False
     if obstacle := analysis.replay_obstacle(graph):
         _log.info("launching a graph directly: %s", obstacle)
@@ -98,11 +98,12 @@ def compile_graph(
     replay = (
         Replay(graph, weights, settings.graph_memory_mb * 2**20) if _can_replay(graph, settings) else None
     )
-    kernels = _bind_ops(graph)
+    kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if replay else set())
     module.recompile()
 
     cache_tag = torch.compiler.config.cache_key_tag + _source_digest()
-    with ThreadPoolExecutor(1) as builder, torch.compiler.config.patch(cache_key_tag=cache_tag):
+    tagged = torch.compiler.config.patch(cache_key_tag=cache_tag)  # type: ignore[attr-defined]
+    with ThreadPoolExecutor(1) as builder, tagged:
         built = builder.submit(build.build, kernels)
         patches = {**list_mode_options(mode or "default"), **_INDUCTOR_SETTINGS}
         compiled: Any = compile_fx(module, list(example_inputs), config_patches=patches)

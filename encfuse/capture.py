@@ -14,7 +14,8 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from encfuse.ops import driver
+from encfuse.ops import copy_inputs, driver
+from encfuse.ops.copy_inputs import MAX_INPUTS, CopyNode
 from encfuse.ops.driver import call
 
 _BYTES_PER_NODE = 8192  # what the driver keeps for one launch of an instantiated graph, generously
@@ -36,12 +37,6 @@ def device_frees(device: torch.device) -> int:
     return int(torch._C._cuda_memoryStats(device.index)["num_device_free"])
 
 
-def span_bytes(tensor: Tensor) -> int:
-    """From a tensor's first element to the end of its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (reach + 1) * tensor.element_size() if tensor.numel() else 0
-
-
 @dataclass(frozen=True)
 class _View:
     """An output, as a view of one of the call's buffers."""
@@ -56,10 +51,12 @@ class _View:
 class Graph:
     """One captured call. It holds addresses and no tensors, so a pool's graphs all share their memory."""
 
-    def __init__(self, executable: Any, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> None:
-        self._executable = executable
-        weakref.finalize(self, cu.cuGraphExecDestroy, executable).atexit = False
-        self._inputs = [(tensor.data_ptr(), span_bytes(tensor)) for tensor in inputs]
+    def __init__(self, recorded: Any, copies: Sequence[CopyNode], outputs: Sequence[Any]) -> None:
+        weakref.finalize(self, cu.cuGraphDestroy, recorded).atexit = False  # it owns the copies' nodes
+        self._executable = call(cu.cuGraphInstantiate, recorded, 0)
+        weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
+        self.node_count: int = cu.cuGraphGetNodes(recorded)[2]
+        self._copies = copies
         buffers: dict[tuple[int, int], int] = {}
         self._outputs: list[Any] = []
         for output in outputs:
@@ -73,8 +70,9 @@ class Graph:
         self._buffers = list(buffers)
 
     def run(self, inputs: Sequence[Tensor], device: torch.device, stream: int) -> list[Any]:
-        for tensor, (address, size) in zip(inputs, self._inputs, strict=True):
-            call(cu.cuMemcpyDtoDAsync, address, tensor.data_ptr(), size, stream)
+        sources = tuple(map(Tensor.data_ptr, inputs))
+        for index, copy in enumerate(self._copies):
+            copy.aim(self._executable, sources[index * MAX_INPUTS : (index + 1) * MAX_INPUTS])
         call(cu.cuGraphLaunch, self._executable, stream)
         copies = []
         for address, size in self._buffers:
@@ -137,19 +135,21 @@ class Pool:
                 self._last_stream = stream
                 call(cu.cuEventRecord, self._last_use, stream)
 
-    def _record(self, work: Callable[[], Sequence[Any]]) -> tuple[Any, Sequence[Any]]:
-        """Return the driver's graph of the work, and the work's outputs."""
+    def _record(self, function: Callable[[list[Tensor]], Sequence[Any]], stand_ins: list[Tensor]) -> Graph:
         call(
             cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         )
         try:
-            outputs = work()
+            copies = [
+                CopyNode(stand_ins[at : at + MAX_INPUTS]) for at in range(0, len(stand_ins), MAX_INPUTS)
+            ]
+            outputs = function(stand_ins)
         except BaseException:
             status, unfinished = cu.cuStreamEndCapture(self._stream)
             if not status:
                 cu.cuGraphDestroy(unfinished)
             raise
-        return call(cu.cuStreamEndCapture, self._stream), outputs
+        return Graph(call(cu.cuStreamEndCapture, self._stream), copies, outputs)
 
     def capture(
         self,
@@ -160,17 +160,14 @@ class Pool:
         """Record `function` on stand-ins for the inputs. Nothing runs."""
         stream = torch.cuda.ExternalStream(self._stream, self.device)
         with self._lock, torch.cuda.device(self.device), torch.cuda.stream(stream), self._on_device:
+            driver.load(copy_inputs.KERNEL, self.device.index)
             torch._C._cuda_beginAllocateCurrentThreadToPool(self.device.index, self._id)
             self._captures.append(None)
             try:
-                stand_ins = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
-                recorded, outputs = self._record(lambda: function(stand_ins))
+                graph = self._record(function, [x.new_empty_strided(x.shape, x.stride()) for x in inputs])
             finally:
                 torch._C._cuda_endAllocateToPool(self.device.index, self._id)
                 segments = torch.cuda.memory_snapshot(self._id, include_traces=False)
                 self.memory_bytes = sum(segment["total_size"] for segment in segments)
-            try:
-                self.graphs[key] = Graph(call(cu.cuGraphInstantiate, recorded, 0), stand_ins, outputs)
-                self._node_count += cu.cuGraphGetNodes(recorded)[2]
-            finally:
-                cu.cuGraphDestroy(recorded)
+            self.graphs[key] = graph
+            self._node_count += graph.node_count

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from encfuse import analysis, capture
+from encfuse.ops.copy_inputs import span_bytes
 from encfuse.ops.lookahead import Lookahead
 from encfuse.passes.nodes import is_tensor, tensors_in, value
 from encfuse.weights import Weights, selector
@@ -102,7 +103,7 @@ class Replay:
         return count == 2
 
     def _is_worthwhile(self, inputs: Sequence[Tensor]) -> bool:
-        input_bytes = max(sum(map(capture.span_bytes, inputs)), 1)
+        input_bytes = max(sum(map(span_bytes, inputs)), 1)
         if input_bytes * self._copied_per_input_byte > _MOST_COPIED_BYTES:
             _log.info("launching directly: the batch is too large to gain from a CUDA graph")
             return False

@@ -1,5 +1,6 @@
 """The same-answer promise as a check, for the tests, the benchmarks and users' own models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,4 +59,18 @@ def randomise(model: nn.Module) -> nn.Module:
                 parameter.normal_(0, 0.2)
             elif "scale" not in name:
                 parameter.normal_(0, 0.5)
+        for name, buffer in module.named_buffers(recurse=False):
+            if name.endswith(("_min", "_max")):  # clipping bounds, which start infinite
+                buffer.uniform_(1.5, 2.5).mul_(-1 if name.endswith("_min") else 1)
+            elif name.startswith("std_"):
+                buffer.normal_(1, 0.2)
     return model
+
+
+def gemma_patches(grids: Sequence[tuple[int, int]], budget: int, patch_size: int = 16) -> dict[str, Tensor]:
+    """Inputs for Gemma 4's tower: an image for each (height, width) in patches, padded to the budget."""
+    positions = torch.full((len(grids), budget, 2), -1)
+    for row, (height, width) in zip(positions, grids, strict=True):
+        row[: height * width] = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1)
+    pixels = torch.rand(len(grids), budget, 3 * patch_size**2) * (positions[..., :1] >= 0)
+    return {"pixel_values": pixels, "pixel_position_ids": positions}

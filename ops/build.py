@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.metadata
+import logging
 import os
 import shutil
 import subprocess
@@ -16,6 +17,8 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from encfuse.ops import cache
 from encfuse.ops.kernel import Kernel
+
+_log = logging.getLogger("encfuse")
 
 CSRC = Path(__file__).parent.parent / "csrc"
 
@@ -80,6 +83,7 @@ def _compile(kernels: list[Kernel], folder: Path) -> None:
     )
     if result.returncode:
         raise BuildError(f"encfuse could not compile its kernels:\n{result.stdout}")
+    _log.debug("%s", result.stdout)
     for kernel in kernels:
         cache.publish(_key(kernel), folder / f"{kernel.name}.cubin")
 

@@ -86,7 +86,7 @@ def current_stream(device_index: int) -> int:
 
 
 @functools.cache
-def _load(kernel: Kernel, device_index: int) -> tuple[Any, int]:
+def load(kernel: Kernel, device_index: int) -> tuple[Any, int]:
     """Return the function, and its threads per block."""
     module = call(cu.cuModuleLoadData, build.cubin(kernel))
     function = call(cu.cuModuleGetFunction, module, kernel.name.encode())
@@ -117,7 +117,7 @@ def launch(
     kernel: Kernel, params: ctypes.Structure, device: torch.device, blocks: int, shared_bytes: int = 0
 ) -> None:
     """Launch on PyTorch's current stream. The device must be current: see `OnDevice`."""
-    function, threads = _load(kernel, device.index)
+    function, threads = load(kernel, device.index)
     config = _configuration(blocks, threads, shared_bytes, current_stream(device.index))
     argument = ctypes.c_void_p(ctypes.addressof(params))
     call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(argument), 0)

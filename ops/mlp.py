@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from encfuse.ops import checks, driver, lookahead, product, rows
+from encfuse.ops import checks, driver, lookahead, product, rows, tiles
 from encfuse.ops.kernel import Float, Int, Kernel, Pointer, TensorMap, instance, parameters
-from encfuse.ops.layout import aligned_rows, ceil_div, dense, row_count
+from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matrix, row_count
 from encfuse.ops.linear import Linear
 from encfuse.ops.op import Op, register
 
@@ -111,10 +111,36 @@ class Mlp(Op[list[Tensor]]):
     def _kernel(self) -> Kernel:
         return _specialise(self.input.dtype, int(self.input.shape[-1]), self.activation)
 
+    def _is_worth_fusing(self) -> bool:
+        """A block walks the whole hidden layer alone, so few rows are quicker as separate, wide products."""
+        return 4 * ceil_div(row_count(self.input), _TILE_ROWS) > driver.multiprocessors(self.input.device)
+
+    def _products(self) -> tuple[product.Product, product.Product]:
+        up = product.Product.of(self.input, [self.up_weight], self.activation)
+        shape = tiles.Shape(up.shape.rows, up.shape.depth, up.shape.columns)
+        return up, product.Product(up.dtype, up.device, shape, "none", True, self.next_eps is not None)
+
     def kernels(self) -> set[Kernel]:
-        return {self._kernel()}
+        up, down = self._products()
+        separate = up.kernels() | down.kernels() | rows.norm_kernels(up.dtype, up.shape.rows, up.shape.depth)
+        if is_symbolic(up.shape.rows):
+            return separate | {self._kernel()}
+        return {self._kernel()} if self._is_worth_fusing() else separate
 
     def launch(self, outputs: list[Tensor]) -> None:
+        (self._launch_fused if self._is_worth_fusing() else self._launch_separately)(outputs)
+
+    def _launch_separately(self, outputs: list[Tensor]) -> None:
+        up, down = self._products()
+        total, *normed = outputs
+        hidden = total.new_empty(up.shape.rows, up.shape.columns)
+        rows.normalise(matrix(self.input), self._norm(), total)
+        up.launch(total, [self.up_weight], [self.up_bias], [hidden])
+        down.launch(
+            hidden, [self.down_weight], [self.down_bias], [total], self.input, self._next_norm(), *normed
+        )
+
+    def _launch_fused(self, outputs: list[Tensor]) -> None:
         hidden, width = self.up_weight.shape
         up, down = aligned_rows(self.up_weight), aligned_rows(self.down_weight)
         operands = [dense(x) for x in (self.input, self.up_bias, self.down_bias)]

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import checks, driver, lookahead
-from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Long, Pointer, divisor, instance, parameters
+from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Pointer, divisor, instance, parameters
 from encfuse.ops.layout import ceil_div, dense, matrix, round_up, row_count
 from encfuse.ops.op import Op, register
 from encfuse.ops.windows import Windows
 
 MAX_HEAD_SIZE = 64
+_MAX_TOKEN_STRIDE = 2**29
 _WARP_ROWS = 16
 _MOST_WARPS = 10
 _WARPS_PER_MULTIPROCESSOR = 20  # leaves each thread 96 registers
@@ -25,7 +26,7 @@ _Params = parameters(
     bias_table=Pointer,
     bias_index=Pointer,
     head_scales=Pointer,
-    token_strides=Long * 3,
+    token_bytes=Int * 3,
     heads=Divisor,
     windows_across=Divisor,
     windows_down=Divisor,
@@ -171,6 +172,7 @@ class WindowAttention(Op[Tensor]):
     def launch(self, outputs: Tensor) -> None:
         plan, windows, device = self._plan(), self._windows(), outputs.device
         operands = [matrix(x) for x in (self.query, self.key, self.value)]
+        operands = [x if x.stride(0) <= _MAX_TOKEN_STRIDE else x.contiguous() for x in operands]
         paddings = [dense(x) for x in self._paddings()]
         table, index, head_scales = dense(self.bias_table), dense(self.bias_index), dense(self.head_scales)
         count, blocks_per_walker = len(outputs) * windows.count, table.shape[1] * plan.slices
@@ -179,7 +181,7 @@ class WindowAttention(Op[Tensor]):
             tuple(map(driver.address, operands)),
             tuple(map(driver.address, paddings)),
             *map(driver.address, (outputs, table, index, head_scales)),
-            token_strides=tuple(x.stride(0) for x in operands),
+            token_bytes=tuple(x.stride(0) * x.element_size() for x in operands),
             heads=divisor(table.shape[1]),
             windows_across=divisor(windows.across),
             windows_down=divisor(windows.down),
@@ -190,7 +192,8 @@ class WindowAttention(Op[Tensor]):
             windows=count,
             walkers=walkers,
             entries=len(table),
-            bias_is_ready=lookahead.are_ready(table, index),
+            # A block with many windows does better to start its loads first.
+            bias_is_ready=walkers == count and lookahead.are_ready(table, index),
             scale=self._scale(),
             mask_value=self.mask_value,
         )

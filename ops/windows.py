@@ -30,7 +30,7 @@ class Windows:
 
     def _cut(self, image: Tensor) -> Tensor:
         """(batch, padded height, padded width, channels) -> (batch, windows, tokens, channels)."""
-        blocks = image.unflatten(2, (self.across, self.size)).unflatten(1, (self.down, self.size))
+        blocks: Tensor = image.unflatten(2, (self.across, self.size)).unflatten(1, (self.down, self.size))
         return blocks.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
     def partition(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:
@@ -45,7 +45,7 @@ class Windows:
 
     def merge(self, windows: Tensor) -> Tensor:
         """(batch, windows, tokens, channels) -> (batch, height, width, channels)."""
-        blocks = windows.unflatten(2, (self.size, self.size)).unflatten(1, (self.down, self.across))
+        blocks: Tensor = windows.unflatten(2, (self.size, self.size)).unflatten(1, (self.down, self.across))
         image = blocks.transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return image.roll(self.shift, (1, 2))[:, : self.height, : self.width]
 

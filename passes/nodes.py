@@ -1,10 +1,12 @@
 """Read what Dynamo recorded on a graph's nodes."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.fx.node import map_arg
@@ -20,7 +22,8 @@ def value(argument: Any) -> Any:
 
 def evaluate(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a node's target, which is a function or the name of a method."""
-    with torch.no_grad():
+    fakes = (x for x in tensors_in(args) if isinstance(x, FakeTensor))
+    with torch.no_grad(), next((x.fake_mode for x in fakes), contextlib.nullcontext()):
         return (
             getattr(args[0], target)(*args[1:], **kwargs)
             if isinstance(target, str)

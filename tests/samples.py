@@ -248,6 +248,7 @@ LARGE = {
         )
         for window in (5, 7, 8, 10, 12, 16, 24)
     },
+    "mlp-ragged-many-rows": (BF16, lambda r: mlp(r, 4001, 48, 72, "quick_gelu", next_norm=False)),
     "window_attention-wide-head": (BF16, lambda r: window_attention(r, 3, 20, 20, 9, (4, 4), size=64)),
     "window_attention-mask-outweighed": (
         F16,

@@ -1,0 +1,117 @@
+import copy
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from models import build, check, compiled, images, prepare, text
+from torch import nn
+
+import encfuse
+
+ROOT = Path(__file__).parent.parent
+
+
+def small(device="cpu"):
+    model = prepare(nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 16)), device)
+    return model, torch.randn(70, 16, device=device).half()
+
+
+def test_unknown_option_lists_the_known_ones():
+    model, x = small()
+    with pytest.raises(
+        Exception, match="no option 'cudagraphs'; its options are cuda_graphs, graph_memory_mb"
+    ):
+        compiled(model, options={"cudagraphs": True})(x)
+
+
+def test_any_mode_is_accepted_and_weights_stay_live(device):
+    model, x = small(device)
+    fast = compiled(model, mode="reduce-overhead")
+    with torch._inductor.config.patch(freezing=True):
+        check(fast, model, x)
+        model[0].weight.data += 0.2
+        check(fast, model, x)
+
+
+def test_change_of_dtype_is_traced_anew(device):
+    model, inputs = build("CLIPVisionModel", device, num_hidden_layers=1), images(2, device)
+    fast = compiled(model)
+    check(fast, model, **inputs)
+    check(fast, model.bfloat16(), **inputs)
+
+
+def test_weight_that_changes_shape_behind_dynamos_back(device):
+    model, x = small(device)
+    fast = compiled(model)
+    check(fast, model, x)
+    model[2].weight.data, model[2].bias.data = (
+        model[2].weight.data[:8].clone(),
+        model[2].bias.data[:8].clone(),
+    )
+    check(fast, model, x)
+
+
+def test_gradients_go_to_inductor_with_a_warning():
+    model, x = small()
+    twin = copy.deepcopy(model)
+    with torch.enable_grad():
+        with pytest.warns(UserWarning, match=r"torch\.no_grad\(\)"):
+            compiled(model)(x).float().square().mean().backward()
+        twin(x).float().square().mean().backward()
+    torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad, atol=1e-3, rtol=1e-2)
+
+
+def test_inference_mode(device):
+    model, x = small(device)
+    with torch.inference_mode():
+        check(compiled(model), model, x.clone())
+
+
+def test_report_says_what_was_left_and_why():
+    report = encfuse.explain(build("CLIPTextModel", dtype=torch.float64), **text())
+    assert report.coverage == 0 and not report.ops
+    (left,) = [left for left in report.unfused if left.module.endswith("layers.1.mlp.fc2")]
+    assert (
+        left.module == "encoder.layers.1.mlp.fc2" and left.operator == "linear" and "float64" in left.reason
+    )
+    assert "float64" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.add_(1) * 2, "writes to its inputs"),
+        (lambda x: x + torch.rand_like(x), "random numbers"),
+        (lambda x: x[1:], "view of an input"),
+    ],
+)
+def test_report_says_why_a_graph_is_not_replayed(function, reason):
+    (obstacle,) = encfuse.explain(function, torch.ones(4)).not_replayed
+    assert reason in obstacle
+
+
+def test_importing_changes_nothing():
+    script = """
+import torch, torch._dynamo, torch._inductor.config as inductor
+def state():
+    return inductor.get_config_copy(), torch._dynamo.config.get_config_copy(), torch.cuda.is_initialized()
+before = state()
+import encfuse, encfuse.backend
+assert state() == before
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_wheel_holds_every_source_file(tmp_path):
+    def run(*command):
+        return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+    run(sys.executable, "-m", "build", "--outdir", tmp_path)
+    packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    sources = [
+        name for name in run("git", "ls-files", "encfuse", "ops", "passes", "csrc").split() if "." in name
+    ]
+    assert {"encfuse/" + name.removeprefix("encfuse/") for name in sources} <= packed

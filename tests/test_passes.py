@@ -1,0 +1,264 @@
+"""Each rule, with near misses that must not fuse. Every case must also give the same answer."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from models import build, rewritten, text
+
+import encfuse
+from encfuse.ops.op import OPS
+from encfuse.testing import assert_same_answer
+
+WIDTH = 272  # too wide for the fused MLP
+
+
+def half(*shape, scale=1.0):
+    return (torch.randn(shape) * scale).half()
+
+
+def run(function, *args):
+    """Check the answer and the inputs' fate, and return the ops that were made."""
+
+    def call(f, widen=False):
+        copies = [x.float() if widen and x.is_floating_point() else x.clone() for x in args]
+        return f(*copies), [x for x in copies if x.dim() > 1 and x.is_floating_point()]
+
+    fast = rewritten(function)
+    assert_same_answer(call(fast), call(function), call(function, widen=True))
+    return dict(fast.ops), fast.graphs[-1]
+
+
+def leftovers(graph):
+    return [str(getattr(x.target, "__name__", x.target)) for x in encfuse.analysis.leftovers(graph)]
+
+
+def linear_operands():
+    return half(70, WIDTH), half(WIDTH, WIDTH, scale=WIDTH**-0.5), half(WIDTH)
+
+
+def test_text_layer():
+    fast = rewritten(build("CLIPTextModel", num_hidden_layers=1))
+    fast(**text())
+    calls = [
+        f"{call.name}({', '.join(name for name, x in vars(call).items() if torch.is_tensor(x) or x is True)})"
+        for call in encfuse.analysis.op_calls(fast.graphs[0])
+    ]
+    assert_expected_inline("\n".join(calls), """\
+layer_norm(input, weight, bias, eps)
+parallel_linear(input, weights, biases)
+attention(query, key, value, scale, causal, key_mask, empty_rows)
+linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)
+linear(input, weight, bias, activation)
+linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)""")
+
+
+ACTIVATIONS = {
+    "quick_gelu": lambda x: torch.sigmoid(x * 1.702) * x,
+    "silu": lambda x: x * x.sigmoid(),
+    "relu": lambda x: F.relu(x, inplace=True),
+    "gelu": lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))),
+    "gelu_tanh": lambda x: (
+        0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activation_is_read_from_its_arithmetic(kind):
+    _, graph = run(lambda x, w, b: ACTIVATIONS[kind](F.linear(x, w, b)), *linear_operands())
+    (call,) = encfuse.analysis.op_calls(graph)
+    assert call.activation == kind and not leftovers(graph)
+
+
+def other_constant(x, w, b):
+    y = F.linear(x, w, b)
+    return y * torch.sigmoid(1.7 * y)
+
+
+def activation_input_is_read(x, w, b):
+    y = F.linear(x, w, b)
+    return y, y * torch.sigmoid(1.702 * y)
+
+
+def branch_is_read(x, w, b):
+    y = F.linear(x, w, b)
+    return y, x + y
+
+
+def added_in_place(x, w, b):
+    y = F.linear(x, w, b)
+    y.add_(x)
+    y += x
+    return y
+
+
+def added_in_place_behind_a_view(x, w, b):
+    y = F.linear(x, w, b)
+    view = y[:64]
+    y.add_(x)
+    return view
+
+
+def operand_is_overwritten(x, w, b):
+    y = F.linear(x, w, b)
+    x.mul_(2)
+    return y + x
+
+
+def weight_is_overwritten_between_projections(x, w, b):
+    other = w * 2
+    first = F.linear(x, w, b)
+    other[:8] = 0
+    return first, F.linear(x, other, b)
+
+
+LINEAR_CASES = {
+    "residual": (lambda x, w, b: x + F.linear(x, w, b), {"linear": 1}, []),
+    "scaled residual": (lambda x, w, b: torch.add(x, F.linear(x, w, b), alpha=2), {"linear": 1}, ["add"]),
+    "broadcast addend": (lambda x, w, b: F.linear(x, w) + b, {"linear": 1}, ["add"]),
+    "transposed residual": (
+        lambda x, w, b: x.T.contiguous().T + F.linear(x, w),
+        {"linear": 1},
+        ["contiguous"] * 2,
+    ),
+    "other constant": (other_constant, {"linear": 1}, ["mul", "sigmoid", "mul"]),
+    "activation's input is read": (activation_input_is_read, {"linear": 1, "quick_gelu": 1}, []),
+    "branch is read": (branch_is_read, {"linear": 1}, ["add"]),
+    "in place": (added_in_place, {"linear": 1}, ["add"]),
+    "in place behind a view": (added_in_place_behind_a_view, {}, ["linear", "add_"]),
+    "operand overwritten": (operand_is_overwritten, {}, ["linear", "mul_", "add"]),
+    "weight overwritten": (
+        weight_is_overwritten_between_projections,
+        {"linear": 1},
+        ["mul", "setitem", "linear"],
+    ),
+    "two projections": (lambda x, w, b: (F.linear(x, w), F.linear(x, w, b)), {"parallel_linear": 1}, []),
+    "norm": (lambda x, w, b: F.layer_norm(F.linear(x, w), (WIDTH,), b, None, 0.3), {"linear_norm": 1}, []),
+    "norm of activation": (
+        lambda x, w, b: F.layer_norm(F.gelu(F.linear(x, w)), (WIDTH,)),
+        {"linear": 1, "layer_norm": 1},
+        [],
+    ),
+    "norm of two dimensions": (lambda x, w, b: F.layer_norm(x, x.shape), {}, ["layer_norm"]),
+    "norm then residual": (lambda x, w, b: x + F.layer_norm(x, (WIDTH,), b), {"layer_norm": 1}, []),
+    "odd width": (lambda x, w, b: F.linear(x, w[:10]), {}, ["linear"]),
+}
+
+
+@pytest.mark.parametrize("case", LINEAR_CASES)
+def test_linear_rules(case):
+    function, ops, left = LINEAR_CASES[case]
+    made, graph = run(function, *linear_operands())
+    assert (made, leftovers(graph)) == (ops, left)
+
+
+def test_training_dropout_is_kept():
+    fast = rewritten(lambda x, w, b: x + F.dropout(F.linear(x, w, b), 0.5, training=True))
+    operands = linear_operands()
+    assert not torch.equal(fast(*operands), fast(*operands))
+
+
+def written_out(q, k, v, *masks):
+    scores = q @ k.transpose(-1, -2) / 4
+    for mask in masks:
+        scores = scores + mask
+    return scores.softmax(-1) @ v
+
+
+def positions(q):
+    index = torch.arange(q.shape[2])
+    return index[:, None], index[None, :]
+
+
+def lowest_unless(visible, q):
+    return torch.where(visible, torch.zeros((), dtype=q.dtype), torch.finfo(q.dtype).min)
+
+
+SDPA = F.scaled_dot_product_attention
+ATTENTION_CASES = {
+    "causal flag": (lambda q, k, v, m, b: SDPA(q, k, v, is_causal=True), {"causal"}),
+    "causal by comparison": (
+        lambda q, k, v, m, b: SDPA(q, k, v, positions(q)[0] >= positions(q)[1]),
+        {"causal"},
+    ),
+    "anticausal": (lambda q, k, v, m, b: SDPA(q, k, v, positions(q)[0] <= positions(q)[1]), {"bias"}),
+    "offset diagonal": (
+        lambda q, k, v, m, b: SDPA(q, k, v, positions(q)[0] + 1 >= positions(q)[1]),
+        {"bias"},
+    ),
+    "key mask": (lambda q, k, v, m, b: SDPA(q, k, v, m[:, None, None, :]), {"key_mask"}),
+    "query mask": (lambda q, k, v, m, b: SDPA(q, k, v, (m | True)[:, None, :, None]), {"bias"}),
+    "additive key mask": (
+        lambda q, k, v, m, b: written_out(q, k, v, lowest_unless(m[:, None, None], q)),
+        {"key_mask"},
+    ),
+    "weak mask": (
+        lambda q, k, v, m, b: written_out(q, k, v, torch.where(m[:, None, None], q.new_zeros(()), -2.0)),
+        {"bias"},
+    ),
+    "sum of masks": (
+        lambda q, k, v, m, b: written_out(q, k, v, b, lowest_unless(m[:, None, None], q)),
+        {"bias"},
+    ),
+}
+
+
+def attention_operands():
+    key_mask = torch.arange(20) < torch.tensor([[20], [7]])
+    return *half(3, 2, 3, 20, 32), key_mask, half(3, 20, 20)
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention_masks(case):
+    function, expected = ATTENTION_CASES[case]
+    _, graph = run(function, *attention_operands())
+    (call,) = encfuse.analysis.op_calls(graph)
+    present = {"causal": call.causal, "key_mask": call.key_mask is not None, "bias": call.bias is not None}
+    assert {name for name in present if present[name]} == expected
+
+
+def test_attention_whose_weights_are_read():
+    def function(q, k, v, _, bias):
+        weights = F.softmax(q @ k.transpose(2, 3) * 0.2 + bias, dim=-1, dtype=torch.float32).to(q.dtype)
+        return weights, weights @ v
+
+    assert run(function, *attention_operands())[0] == {"masked_softmax": 1}
+
+
+def test_softmax_over_queries_is_not_attention():
+    assert run(lambda q, k, v, m, b: (q @ k.mT + b).softmax(-2) @ v, *attention_operands())[0] == {}
+
+
+@pytest.mark.parametrize(("stride", "padding", "fuses"), [(8, 0, True), (4, 0, False), (8, 1, False)])
+def test_only_whole_patches_are_embedded(stride, padding, fuses):
+    def function(pixels, weight):
+        return F.conv2d(pixels, weight, None, stride, padding).flatten(2).transpose(1, 2)
+
+    assert run(function, half(2, 3, 64, 48), half(16, 3, 8, 8, scale=0.1))[0] == (
+        {"patch_embed": 1} if fuses else {}
+    )
+
+
+@pytest.mark.parametrize("across_first", [False, True])
+def test_patches_merge_in_one_order_only(across_first):
+    corners = [(y, x) if across_first else (x, y) for y in (0, 1) for x in (0, 1)]
+    made, _ = run(lambda image: torch.cat([image[:, y::2, x::2] for y, x in corners], -1), half(2, 12, 12, 8))
+    assert made == ({} if across_first else {"patch_merge": 1})
+
+
+@pytest.mark.parametrize("own_residual", [True, False])
+def test_narrow_mlp_needs_its_own_input_as_residual(own_residual):
+    def function(x, other, up, down):
+        return (x if own_residual else other) + F.linear(F.gelu(F.linear(F.layer_norm(x, (32,)), up)), down)
+
+    made, _ = run(function, half(70, 32), half(70, 32), half(64, 32, scale=0.2), half(32, 64, scale=0.1))
+    assert made == ({"mlp": 1} if own_residual else {"layer_norm": 1, "linear": 2})
+
+
+def test_only_ops_are_left_as_new_targets():
+    _, graph = run(LINEAR_CASES["transposed residual"][0], *linear_operands())
+    functions = [node.target for node in graph.nodes if node.op == "call_function" and node.target not in OPS]
+    assert not [f for f in functions if f.__module__.startswith("encfuse")]
