@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from encfuse.testing import randomise
+from encfuse.testing import gemma_patches, randomise
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 Inputs = dict[str, Tensor]
@@ -58,6 +58,18 @@ def _swin(
     return Family(model_class, {**config, "image_size": min(size), **more}, _images(*size))
 
 
+def _gemma(width: int, layers: int, heads: int, mlp: int, budget: int, **more: Any) -> Family:
+    def inputs(batch: int, dtype: torch.dtype) -> Inputs:
+        # The largest grids of whole 3 x 3 blocks in the budget, as the image processor makes them.
+        aspects = [(4 / 3, 3 / 2, 3 / 4, 16 / 9)[row % 4] for row in range(batch)]
+        grids = [tuple(int((budget * x) ** 0.5) // 3 * 3 for x in (1 / aspect, aspect)) for aspect in aspects]
+        patches = gemma_patches(grids, budget)
+        return patches | {"pixel_values": patches["pixel_values"].to(dtype)}
+
+    config = _tower(width, layers, heads, mlp, num_key_value_heads=heads, head_dim=width // heads, **more)
+    return Family("Gemma4VisionModel", config, inputs)
+
+
 TEXT_L = Family("CLIPTextModel", _tower(768, 12, 12, 3072), _captions)
 VIT_B32 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=32), _images(224, 224))
 VIT_L14 = Family("CLIPVisionModel", _tower(1024, 24, 16, 4096, patch_size=14), _images(224, 224))
@@ -67,6 +79,10 @@ SWIN_B = _swin("SwinModel", 128, [2, 2, 18, 2], 12, (384, 384))
 DONUT = _swin("DonutSwinModel", 128, [2, 2, 14, 2], 10, (2560, 1920))
 SWIN_L_BACKBONE = _swin("SwinBackbone", 192, [2, 2, 18, 2], 12, (800, 1333), out_indices=[1, 2, 3, 4])
 SWINV2_B = _swin("Swinv2Model", 128, [2, 2, 18, 2], 16, (256, 256))
+
+SIGLIP_SO400M = Family(
+    "SiglipVisionModel", _tower(1152, 27, 16, 4304, patch_size=14, image_size=384), _images(384, 384)
+)
 
 ROWS = {
     "text-1": Row(TEXT_L, 1, F16),
@@ -78,6 +94,11 @@ ROWS = {
     "swin-t-1": Row(SWIN_T, 1, F16),
     "swin-t-128": Row(SWIN_T, 128, F16),
     "swin-b-32": Row(SWIN_B, 32, BF16),
+    "gemma-s-1": Row(_gemma(768, 16, 12, 3072, 2520, use_clipped_linears=True), 1, BF16),
+    "gemma-l-8": Row(_gemma(1152, 27, 16, 4304, 2520, standardize=True), 8, BF16),
+    "gemma-s-630": Row(_gemma(768, 16, 12, 3072, 630, use_clipped_linears=True), 1, BF16),
+    "gemma-s-10080": Row(_gemma(768, 16, 12, 3072, 10080, use_clipped_linears=True), 1, BF16),
+    "so400m-16": Row(SIGLIP_SO400M, 16, BF16),
     "donut-1": Row(DONUT, 1, BF16),
     "swin-l-2": Row(SWIN_L_BACKBONE, 2, F16),
     "swinv2-b-32": Row(SWINV2_B, 32, BF16),

@@ -61,9 +61,10 @@ struct BiasRow {
     return i % 2 ? pair.y : pair.x;
   }
 
-  ENCFUSE_DEVICE void fill(Accumulator<kColumns>& sums) const {
+  template <int kFirstColumn = 0, int kAllColumns>
+  ENCFUSE_DEVICE void fill(Accumulator<kAllColumns>& sums) const {
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) sums[i] = (*this)[i];
+    for (int i = 0; i < kColumns / 2; ++i) sums[kFirstColumn / 2 + i] = (*this)[i];
   }
 };
 

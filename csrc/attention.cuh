@@ -7,6 +7,7 @@
 // With few tiles the time is that of one, so a block takes a single tile and its warpgroups split the keys.
 #pragma once
 
+#include "bounds.cuh"
 #include "dependent_launch.cuh"
 #include "pipeline.cuh"
 #include "softmax.cuh"
@@ -23,6 +24,7 @@ struct AttentionParams {
   const void* key_mask;
   const void* bias;
   const void* values;  // as `value`, for empty rows
+  BoundsAddresses bounds;
   int64_t key_mask_strides[2], bias_strides[4], value_strides[3];
   Divisor groups, heads;
   int queries, keys, items, group_tiles, stages, causal;
@@ -288,6 +290,7 @@ struct Attention {
     }
 
     ENCFUSE_DEVICE void store(uint8_t* staging) {
+      const Bounds<T> clip(p.bounds);
       float factors[2];
       bool empty[2];
 #pragma unroll
@@ -310,7 +313,7 @@ struct Attention {
 #pragma unroll
         for (int i = 0; i < Strip::kVectors; ++i) {
           if (warp_row + Strip::row(i) < p.queries && Strip::column(strip) < kHeadSize) {
-            vectors[i].store(destination + Strip::row(i) * stride + Strip::column(strip));
+            clip(vectors[i]).store(destination + Strip::row(i) * stride + Strip::column(strip));
           }
         }
       }

@@ -168,6 +168,12 @@ struct Vector {
   }
 };
 
+struct RowNorm {
+  const void* weight;  // may be null
+  const void* bias;    // may be null
+  float epsilon;
+};
+
 // Reductions over groups of `kLanes` neighbouring lanes; every lane of a group gets the result.
 template <int kLanes>
 ENCFUSE_DEVICE float lanes_sum(float value) {

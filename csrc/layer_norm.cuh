@@ -1,23 +1,30 @@
 // One pass over whole rows: fetch them from a source, optionally keep them, and optionally normalise them.
 #pragma once
 
+#include "bounds.cuh"
 #include "dependent_launch.cuh"
 
 namespace encfuse {
 
 constexpr int kMaxSplits = 4;
+constexpr int kMaxCopies = 3;
 
 struct LayerNormParams {
   const void* input;
   const void* residual;  // may be null; a source of splits adds it before the norm, the others after
   void* kept;            // receives the rows as fetched; may be null
-  const void* weight;    // may be null
-  const void* bias;      // may be null
   void* output;          // null where no norm is wanted
+  RowNorm norm;
   int64_t input_stride;
   int rows, width, splits, image_height, image_width;
   Divisor merged_height, merged_width;
-  float epsilon;
+  int centred;  // a layer norm, and not an RMS norm
+  // For a sandwich: `output` is normed again if `has_next_norm`, and the result is stored once for each
+  // bounds.
+  RowNorm next_norm;
+  int has_next_norm;
+  BoundsAddresses input_bounds, copy_bounds[kMaxCopies];
+  void* copies[kMaxCopies];  // each may be null
 };
 
 // Rows of T, `input_stride` apart.
@@ -29,6 +36,9 @@ struct PlainRows {
     return Vector<T>::load(static_cast<const T*>(p.input) + row * p.input_stride + column);
   }
 };
+
+// Plain rows that are clipped first, and go on to a second norm and clipped copies.
+struct Sandwich : PlainRows {};
 
 // The fp32 partial sums of a split matrix product, added in a fixed order so that the bits are too.
 struct Splits {
@@ -71,6 +81,7 @@ template <class T, int kRowThreads, int kVectors, class Source>
 struct LayerNorm {
   using Params = LayerNormParams;
   static constexpr int kThreads = kRowThreads < 128 ? 128 : kRowThreads, kBlocksPerSm = 1;
+  static constexpr bool kIsSandwich = std::is_same_v<Source, Sandwich>;
   static constexpr int kRowWarps = ceil_div(kRowThreads, kWarpSize);
 
   template <int kRound>
@@ -103,39 +114,71 @@ struct LayerNorm {
     let_successor_start();
     if (row == p.rows - 1) {
       for_each_vector([&](int, int column) {
-        if (p.weight) prefetch(static_cast<const T*>(p.weight) + column);
-        if (p.bias) prefetch(static_cast<const T*>(p.bias) + column);
+        if (p.norm.weight) prefetch(static_cast<const T*>(p.norm.weight) + column);
+        if (p.norm.bias) prefetch(static_cast<const T*>(p.norm.bias) + column);
       });
     }
     const float per_element = 1.0f / p.width;
     wait_for_predecessor();
 
-    Vector<T> values[kVectors] = {}, weights[kVectors] = {}, biases[kVectors] = {};
-    for_each_vector([&](int i, int column) {
-      weights[i] = Vector<T>::load_or(p.weight, column, 1.0f),
-      biases[i] = Vector<T>::load_or(p.bias, column, 0.0f);
-      values[i] = Source::template fetch<T>(p, row, column);
-    });
-    if (p.kept)
-      for_each_vector(
-          [&](int i, int column) { values[i].store(static_cast<T*>(p.kept) + row * p.width + column); });
-    if (!p.output) return;
-
-    // Two passes: the variance of a row whose mean dwarfs its spread would cancel in one.
-    float total = 0.0f, squares = 0.0f;
-    for_each_vector([&](int i, int) { total += values[i].sum(); });
-    const float mean = row_sum<0>(total) * per_element;
-    for_each_vector([&](int i, int) { squares += values[i].squares_about(mean); });
-    const float scale = rsqrtf(row_sum<1>(squares) * per_element + p.epsilon);
-    for_each_vector(
-        [&](int i, int) { values[i] = values[i].normalised(mean, scale, weights[i], biases[i]); });
-    if (!Source::kAddsResidual && p.residual) {
+    Vector<T> values[kVectors] = {}, weights[kVectors] = {}, biases[kVectors] = {}, addends[kVectors] = {};
+    auto load_norm = [&](const RowNorm& norm) {
       for_each_vector([&](int i, int column) {
-        values[i] = values[i] + Vector<T>::load(static_cast<const T*>(p.residual) + row * p.width + column);
+        weights[i] = Vector<T>::load_or(norm.weight, column, 1.0f);
+        if constexpr (!kIsSandwich) biases[i] = Vector<T>::load_or(norm.bias, column, 0.0f);
       });
+    };
+    // Two passes: the variance of a row whose mean dwarfs its spread would cancel in one.
+    auto normalise = [&]<int kRound>(const RowNorm& norm) {
+      float mean = 0.0f, squares = 0.0f;
+      if (!kIsSandwich && p.centred) {
+        for_each_vector([&](int i, int) { mean += values[i].sum(); });
+        mean = row_sum<2 * kRound>(mean) * per_element;
+      }
+      for_each_vector([&](int i, int) { squares += values[i].squares_about(mean); });
+      const float scale = rsqrtf(row_sum<2 * kRound + 1>(squares) * per_element + norm.epsilon);
+      for_each_vector(
+          [&](int i, int) { values[i] = values[i].normalised(mean, scale, weights[i], biases[i]); });
+    };
+    auto load_addends = [&] {
+      for_each_vector([&](int i, int column) {
+        addends[i] = Vector<T>::load(static_cast<const T*>(p.residual) + row * p.width + column);
+      });
+    };
+    auto store = [&](void* rows, auto transform) {
+      if (!rows) return;
+      for_each_vector([&](int i, int column) {
+        transform(values[i]).store(static_cast<T*>(rows) + row * p.width + column);
+      });
+    };
+    auto as_is = [](const Vector<T>& vector) { return vector; };
+
+    for_each_vector([&](int i, int column) { values[i] = Source::template fetch<T>(p, row, column); });
+    load_norm(p.norm);
+    if constexpr (kIsSandwich) {
+      if (p.residual) load_addends();  // early, since it is nearly always there
+      const Bounds<T> clip(p.input_bounds);
+      for_each_vector([&](int i, int) { values[i] = clip(values[i]); });
+    } else {
+      store(p.kept, as_is);
+      if (!p.output) return;
     }
-    for_each_vector(
-        [&](int i, int column) { values[i].store(static_cast<T*>(p.output) + row * p.width + column); });
+    normalise.template operator()<0>(p.norm);
+    if (!Source::kAddsResidual && p.residual) {
+      if constexpr (!kIsSandwich) load_addends();
+      for_each_vector([&](int i, int) { values[i] = values[i] + addends[i]; });
+    }
+    store(p.output, as_is);
+
+    if constexpr (kIsSandwich) {
+      const Bounds<T> clips[] = {p.copy_bounds[0], p.copy_bounds[1], p.copy_bounds[2]};
+      if (p.has_next_norm) {
+        load_norm(p.next_norm);
+        normalise.template operator()<1>(p.next_norm);
+      }
+#pragma unroll
+      for (int copy = 0; copy < kMaxCopies; ++copy) store(p.copies[copy], clips[copy]);
+    }
   }
 };
 

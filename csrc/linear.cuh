@@ -27,6 +27,8 @@ struct Linear {
   using Block = Roles<Tiles::kTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
+  static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
+                       kOutputColumns = Tiles::kColumns / kWeightsInTile;
   static constexpr int kTeamWarps = 4 * Tiles::kTeamWarpgroups;
 
   // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
@@ -38,7 +40,7 @@ struct Linear {
       return reinterpret_cast<uint8_t*>(this + 1) + slot * (stage_rows(p) * kPanelRowBytes);
     }
     ENCFUSE_DEVICE uint8_t* staging(const Params& p, int warp) {
-      return stage(p, p.stages) + warp * kStagingBytes;
+      return stage(p, p.stages) + warp * Epilogue::kWarpStagingBytes;
     }
   };
 
@@ -48,7 +50,7 @@ struct Linear {
   static ENCFUSE_DEVICE LinearTile tile(const Params& p, int index) {
     int work = (blockIdx.x + index * gridDim.x) / kClusterSize;
     LinearTile t;
-    t.column = p.column_tiles.peel(work) * Tiles::kColumns;
+    t.column = p.column_tiles.peel(work) * kOutputColumns;
     t.product = p.products.peel(work);
     t.split = p.splits.peel(work);
     t.row = (work * kClusterSize + blockIdx.x % kClusterSize) * p.tile_rows;
@@ -66,12 +68,15 @@ struct Linear {
     auto depth = [&](int panel) { return (t.first_panel + panel) * kPanelColumns; };
     auto load_weight = [&](int panel, int slot) {
       shared.handoffs[slot].expect(stage_rows(p) * kPanelRowBytes);
-      p.weights[t.product].load_in_turn<kClusterSize>(
-          panel, shared.stage(p, slot) + p.tile_rows * kPanelRowBytes, shared.handoffs[slot].arrival(),
-          depth(panel), t.column);
+#pragma unroll
+      for (int i = 0; i < kWeightsInTile; ++i) {
+        uint8_t* destination = shared.stage(p, slot) + (p.tile_rows + i * kOutputColumns) * kPanelRowBytes;
+        p.weights[t.product + i].load_in_turn<kClusterSize>(
+            panel + i, destination, shared.handoffs[slot].arrival(), depth(panel), t.column);
+      }
     };
     auto load_input = [&](int panel, int slot) {
-      p.input.load(shared.stage(p, slot), shared.handoffs[slot].arrival(), depth(panel), t.row);
+      p.inputs[t.product].load(shared.stage(p, slot), shared.handoffs[slot].arrival(), depth(panel), t.row);
     };
 
     // While the predecessor runs, start on the weight. More than this would slow the predecessor down.
@@ -176,8 +181,9 @@ struct Linear {
   static ENCFUSE_DEVICE void run(const Params& p) {
     Shared& shared = shared_memory<Shared>();
     if (threadIdx.x == Block::kComputeWarps * kWarpSize) {
-      p.weights[tile(p, 0).product].prefetch_descriptor();
-      p.input.prefetch_descriptor();
+      const int product = tile(p, 0).product;
+      p.weights[product].prefetch_descriptor();
+      p.inputs[product].prefetch_descriptor();
     }
     set_up_barriers<kClusterSize>([&] {
 #pragma unroll

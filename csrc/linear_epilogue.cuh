@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation.cuh"
+#include "bounds.cuh"
 #include "dependent_launch.cuh"
 #include "pipeline.cuh"
 #include "staging.cuh"
@@ -11,7 +12,7 @@ namespace encfuse {
 constexpr int kMaxProducts = 3;
 
 struct LinearParams {
-  TensorMap input;
+  TensorMap inputs[kMaxProducts];
   TensorMap weights[kMaxProducts];
   const void* biases[kMaxProducts];  // each may be null
   void* outputs[kMaxProducts];
@@ -21,6 +22,11 @@ struct LinearParams {
   Divisor column_tiles, products, splits;
   int tile_rows, tiles, panels_per_split, stages;
   int weights_are_ready;  // no kernel still in flight writes them or the biases
+  BoundsAddresses bounds[kMaxProducts];
+  const void* head_weights[kMaxProducts];  // this and the rest are for NormedHeads
+  const void* cos;
+  const void* sin;
+  float head_epsilon;
 };
 
 struct LinearTile {
@@ -48,31 +54,55 @@ struct WarpTile {
   ENCFUSE_DEVICE bool holds(int row, int column) const { return row < rows && column < columns; }
 
   // Starting from the bias keeps its load and its addition out of the epilogue.
-  ENCFUSE_DEVICE void load_bias(Sums& sums) const {
-    const auto row = BiasRow<T, kColumns>::load(bias, columns);
+  template <int kFirstColumn, class Slabs>
+  ENCFUSE_DEVICE void start_from(const T* values, Slabs& sums) const {
+    const auto row = BiasRow<T, kColumns>::load(values, columns);
 #pragma unroll
-    for (auto& slab : sums) row.fill(slab);
+    for (auto& slab : sums) row.template fill<kFirstColumn>(slab);
+  }
+
+  template <class Slabs>
+  ENCFUSE_DEVICE void load_bias(Slabs& sums) const {
+    start_from<0>(bias, sums);
   }
 };
 
-// output = activation(sums) + residual, rounded before the addition as PyTorch rounds it.
-template <Activation kActivation, bool kResidual>
+// What an activated product is combined with.
+enum class Combine {
+  nothing,
+  add,       // `residual`, after rounding, as PyTorch does it
+  multiply,  // by `residual`
+  gate,      // multiplied by the product of a second weight, which takes the right half of the tile
+};
+
+// With `kClipped`, the three bounds apply to the product, the second product, and the result.
+template <Activation kActivation, Combine kCombine, bool kClipped>
 struct Finished {
-  template <class T, int kColumns, int kSlabs, int kRegisters>
+  static constexpr bool kIsGated = kCombine == Combine::gate;
+  static constexpr bool kResidual = kCombine == Combine::add || kCombine == Combine::multiply;
+  static constexpr int kWarpStagingBytes = kStagingBytes;
+
+  template <class T, int kTileColumns, int kSlabs, int kRegisters,
+            int kColumns = kTileColumns / (kIsGated ? 2 : 1)>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
     using Base = WarpTile<T, kColumns, kSlabs>;
     using Strip = Strips<kColumns>;
+    using Sums = Accumulator<kTileColumns>[kSlabs];
     static constexpr int kStrips = kSlabs * Strip::kCount;
     // As much of the residual as registers allow is loaded before the main loop; the rest waits in L2.
     static constexpr int kSpareRegisters = kRegisters - kSlabs * kColumns / 2 - 40;
     static constexpr int kAhead = kSpareRegisters < 32 ? 1 : least(kStrips, kSpareRegisters / 16);
 
+    const LinearParams& p;
+    int column;
     T* output;
     const T* residual;
     Vector<T> ahead[kAhead][Strip::kVectors];
 
     ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
         : Base(p, t, warp_row),
+          p(p),
+          column(t.column),
           output(static_cast<T*>(p.outputs[t.product]) + this->origin),
           residual(static_cast<const T*>(p.residual) + this->origin) {}
 
@@ -85,6 +115,13 @@ struct Finished {
         const int column = Strip::column(strip % Strip::kCount);
         if (this->holds(row, column)) access(vector, row * this->stride + column);
       }
+    }
+
+    ENCFUSE_DEVICE void load_bias(Sums& sums) const {
+      Base::load_bias(sums);
+      if constexpr (kIsGated)
+        this->template start_from<kColumns>(
+            p.biases[1] ? static_cast<const T*>(p.biases[1]) + column : nullptr, sums);
     }
 
     ENCFUSE_DEVICE void load_residual(int strip) {
@@ -107,17 +144,30 @@ struct Finished {
       }
     }
 
-    ENCFUSE_DEVICE void finish(const typename Base::Sums& sums, uint8_t* staging) {
+    ENCFUSE_DEVICE void finish(const Sums& sums, uint8_t* staging) {
+      auto bounds = [&](int which) { return Bounds<T>(kClipped ? p.bounds[which] : BoundsAddresses{}); };
+      const Bounds<T> clip_first = bounds(0), clip_second = bounds(1), clip_result = bounds(2);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
+        const auto& slab = sums[strip / Strip::kCount];
         Vector<T> vectors[Strip::kVectors];
-        Strip::transpose(strip % Strip::kCount, staging, vectors,
-                         [&](int i) { return activate<kActivation, T>(sums[strip / Strip::kCount][i]); });
-        if constexpr (kResidual) {
+        Strip::transpose(strip % Strip::kCount, staging, vectors, [&](int i) {
+          const float activated = activate<kActivation, T>(kClipped ? clip_first.at(slab, i) : slab[i]);
+          if constexpr (kIsGated) {
+            return activated * (kClipped ? clip_second.at(slab, i + kColumns / 2) : slab[i + kColumns / 2]);
+          } else {
+            return activated;
+          }
+        });
 #pragma unroll
-          for (int i = 0; i < Strip::kVectors; ++i) vectors[i] = vectors[i] + ahead[strip % kAhead][i];
-          if (strip + kAhead < kStrips) load_residual(strip + kAhead);
+        for (int i = 0; i < Strip::kVectors; ++i) {
+          if constexpr (kCombine == Combine::add) vectors[i] = vectors[i] + ahead[strip % kAhead][i];
+          if constexpr (kCombine == Combine::multiply) {
+            vectors[i] = Vector<T>::of([&](int j) { return vectors[i][j] * ahead[strip % kAhead][i][j]; });
+          }
+          if constexpr (kClipped) vectors[i] = clip_result(vectors[i]);
         }
+        if (kResidual && strip + kAhead < kStrips) load_residual(strip + kAhead);
         for_each_vector(strip, [&](int i, int at) { vectors[i].store(output + at); });
       }
     }
@@ -126,6 +176,9 @@ struct Finished {
 
 // output[split] = sums in fp32, for the row kernel to add up. Four lanes fill a sector, so nothing is staged.
 struct Partial {
+  static constexpr bool kIsGated = false;
+  static constexpr int kWarpStagingBytes = 0;
+
   template <class T, int kColumns, int kSlabs, int kRegisters>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
     using Base = WarpTile<T, kColumns, kSlabs>;

@@ -13,12 +13,6 @@
 
 namespace encfuse {
 
-struct RowNorm {
-  const void* weight;  // may be null
-  const void* bias;    // may be null
-  float epsilon;
-};
-
 struct MlpParams {
   TensorMap up, down;
   const void* input;

@@ -27,6 +27,7 @@ from encfuse.weights import Weights
 
 _log = logging.getLogger("encfuse")
 
+_FEWEST_NODES_REPLAYED = 10  # Inductor makes a kernel or two of fewer, which launch quicker than a replay
 _INDUCTOR_SETTINGS = {
     "triton.cudagraphs": False,  # they overwrite earlier outputs
     "freezing": False,  # it ignores later changes to the weights
@@ -77,6 +78,8 @@ def _reference(overload: Any) -> Callable[..., Any]:
 def _can_replay(graph: Graph, options: Options) -> bool:
     outputs = tensors_in(value(graph.output_node().args))
     if not options.cuda_graphs or not outputs or not driver.has_kernels(outputs[0].device):
+        return False
+    if not analysis.op_calls(graph) and len(analysis.leftovers(graph)) < _FEWEST_NODES_REPLAYED:
         return False
     if obstacle := analysis.replay_obstacle(graph):
         _log.info("launching a graph directly: %s", obstacle)

@@ -1,6 +1,8 @@
 """Typed wrappers of `torch.ops.encfuse.*`. Importing this module defines the ops."""
 
 from encfuse.ops.attention import attention
+from encfuse.ops.gated_linear import gated_linear
+from encfuse.ops.geglu import geglu
 from encfuse.ops.layer_norm import layer_norm
 from encfuse.ops.linear import linear
 from encfuse.ops.linear_norm import linear_norm
@@ -9,11 +11,15 @@ from encfuse.ops.mlp import mlp
 from encfuse.ops.parallel_linear import parallel_linear
 from encfuse.ops.patch_embed import patch_embed
 from encfuse.ops.patch_merge import patch_merge
+from encfuse.ops.qkv_heads import qkv_heads
 from encfuse.ops.quick_gelu import quick_gelu
+from encfuse.ops.sandwich_norm import sandwich_norm
 from encfuse.ops.window_attention import window_attention
 
 __all__ = [
     "attention",
+    "gated_linear",
+    "geglu",
     "layer_norm",
     "linear",
     "linear_norm",
@@ -22,6 +28,8 @@ __all__ = [
     "parallel_linear",
     "patch_embed",
     "patch_merge",
+    "qkv_heads",
     "quick_gelu",
+    "sandwich_norm",
     "window_attention",
 ]

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import attention_tiles, checks, driver
+from encfuse.ops import attention_tiles, bounds, checks, driver
 from encfuse.ops.kernel import (
+    Bounds,
     Divisor,
     Float,
     Int,
@@ -34,6 +35,7 @@ _Params = parameters(
     key_mask=Pointer,
     bias=Pointer,
     values=Pointer,
+    bounds=Bounds,
     key_mask_strides=Long * 2,
     bias_strides=Long * 4,
     value_strides=Long * 3,
@@ -68,7 +70,8 @@ class Attention(Op[Tensor]):
 
     `scale` defaults to `head size ** -0.5`. `causal` hides later keys, and `key_mask` (batch, keys) those at
     which it is zero. A query that is left with no key returns what `empty_rows` names: "zero", the "mean" of
-    all values, or "nan". The result's heads are adjacent in memory, as an output projection wants them.
+    all values, or "nan". The result is clipped to `lower` and `upper`, if given, and its heads are
+    adjacent in memory, as an output projection wants them.
     """
 
     query: Tensor
@@ -79,6 +82,8 @@ class Attention(Op[Tensor]):
     key_mask: Tensor | None = None
     bias: Tensor | None = None
     empty_rows: str = "zero"
+    lower: Tensor | None = None
+    upper: Tensor | None = None
 
     def _scores_shape(self) -> tuple[int, int, int, int]:
         batch, heads, queries, _ = self.query.shape
@@ -92,6 +97,8 @@ class Attention(Op[Tensor]):
         checks.operand("key", self.key, (batch, heads, keys, self.query.shape[3]), self.query)
         checks.operand("value", self.value, self.key.shape, self.query)
         checks.additive("bias", self.bias, self._scores_shape(), self.query)
+        checks.operand("lower", self.lower, (), self.query)
+        checks.operand("upper", self.upper, (), self.query)
         checks.one_of("empty_rows", self.empty_rows, EMPTY_ROWS)
         if self.key_mask is not None:
             if self.key_mask.dtype not in KEY_MASK_TYPES:
@@ -144,7 +151,12 @@ class Attention(Op[Tensor]):
                 output = torch.where(empty, value.mean(2, keepdim=True), output)
             else:
                 output = output.masked_fill(empty, 0 if self.empty_rows == "zero" else math.nan)
-        return output.to(self.query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+        return (
+            bounds.clip(output.to(self.query.dtype), self.lower, self.upper)
+            .transpose(1, 2)
+            .contiguous()
+            .transpose(1, 2)
+        )
 
     def flops(self) -> int:
         return 4 * self.query.numel() * self.key.shape[2]
@@ -172,6 +184,7 @@ class Attention(Op[Tensor]):
             driver.panel_map(key, plan.tiling.keys),
             driver.panel_map(value, plan.tiling.keys),
             *map(driver.address, (outputs, self.key_mask, self.bias, value)),
+            bounds=(driver.address(self.lower), driver.address(self.upper)),
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),
             bias_strides=() if self.bias is None else self.bias.expand(shape).stride(),
             value_strides=value.stride()[:3],

@@ -1,6 +1,6 @@
 """Argument checks whose messages name the argument."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -67,6 +67,11 @@ def image_tokens(name: str, tensor: Tensor, height: int, width: int) -> None:
         raise ValueError(
             f"`{name}` must hold images of {height} x {width} tokens, and has shape {tuple(tensor.shape)}"
         )
+
+
+def length(name: str, entries: Sized, allowed: Collection[int]) -> None:
+    if len(entries) not in allowed:
+        raise ValueError(f"`{name}` must hold {' or '.join(map(str, allowed))} entries, not {len(entries)}")
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> None:

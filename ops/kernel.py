@@ -15,6 +15,14 @@ Float = ctypes.c_float
 TensorMap = ctypes.c_uint8 * 128
 
 
+class Bounds(ctypes.Structure):
+    _fields_ = (("lower", Pointer), ("upper", Pointer))
+
+
+class RowNorm(ctypes.Structure):
+    _fields_ = (("weight", Pointer), ("bias", Pointer), ("epsilon", Float))
+
+
 class Divisor(ctypes.Structure):
     _fields_ = (("value", ctypes.c_uint32), ("multiplier", ctypes.c_uint32), ("shift", ctypes.c_uint32))
 

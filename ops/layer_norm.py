@@ -10,16 +10,17 @@ from encfuse.ops.op import Op, register
 
 @dataclass
 class LayerNorm(Op[Tensor]):
-    """Layer norm over the last dimension. `residual` is added to its result."""
+    """Layer norm over the last dimension, or RMS norm if not `centred`. `residual` is added to its result."""
 
     input: Tensor
     weight: Tensor | None = None
     bias: Tensor | None = None
     eps: float = 1e-5
     residual: Tensor | None = None
+    centred: bool = True
 
     def _norm(self) -> rows.Norm:
-        return rows.Norm(self.weight, self.bias, self.eps)
+        return rows.Norm(self.weight, self.bias, self.eps, self.centred)
 
     def check(self) -> None:
         checks.floating("input", self.input, min_dims=1)

@@ -38,14 +38,16 @@ class Linear(Op[Tensor]):
     def flops(self) -> int:
         return product.flops(self.input, self.weight)
 
-    def _product(self) -> product.Product:
-        return product.Product.of(self.input, [self.weight], self.activation, self.residual is not None)
+    def as_product(self) -> product.Product:
+        return product.Product.of(
+            self.input, [self.weight], self.activation, "nothing" if self.residual is None else "add"
+        )
 
     def kernels(self) -> set[Kernel]:
-        return self._product().kernels()
+        return self.as_product().kernels()
 
     def launch(self, outputs: Tensor) -> None:
-        self._product().launch(self.input, [self.weight], [self.bias], [outputs], self.residual)
+        self.as_product().launch([self.input], [self.weight], [self.bias], [outputs], self.residual)
 
 
 linear = register(Linear)

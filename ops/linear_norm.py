@@ -1,3 +1,4 @@
+import dataclasses
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -45,7 +46,7 @@ class LinearNorm(Op[tuple[Tensor, Tensor]]):
         return self._linear().flops()
 
     def _product(self) -> product.Product:
-        return product.Product.of(self.input, [self.weight], "none", self.residual is not None, has_norm=True)
+        return dataclasses.replace(self._linear().as_product(), has_norm=True)
 
     def kernels(self) -> set[Kernel]:
         return self._product().kernels()
@@ -53,7 +54,7 @@ class LinearNorm(Op[tuple[Tensor, Tensor]]):
     def launch(self, outputs: tuple[Tensor, Tensor]) -> None:
         total, normed = outputs
         self._product().launch(
-            self.input, [self.weight], [self.bias], [total], self.residual, self._norm(), normed
+            [self.input], [self.weight], [self.bias], [total], self.residual, self._norm(), normed
         )
 
 

@@ -1,4 +1,3 @@
-import ctypes
 import functools
 from dataclasses import dataclass
 
@@ -6,7 +5,7 @@ import torch
 from torch import Tensor
 
 from encfuse.ops import checks, driver, lookahead, product, rows, tiles
-from encfuse.ops.kernel import Float, Int, Kernel, Pointer, TensorMap, instance, parameters
+from encfuse.ops.kernel import Int, Kernel, Pointer, RowNorm, TensorMap, instance, parameters
 from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matrix, row_count
 from encfuse.ops.linear import Linear
 from encfuse.ops.op import Op, register
@@ -14,10 +13,6 @@ from encfuse.ops.op import Op, register
 MAX_WIDTH = 256
 _TILE_ROWS = 64
 _BARRIER_BYTES = 1024
-
-
-class _RowNorm(ctypes.Structure):
-    _fields_ = (("weight", Pointer), ("bias", Pointer), ("epsilon", Float))
 
 
 _Params = parameters(
@@ -28,8 +23,8 @@ _Params = parameters(
     down_bias=Pointer,
     total=Pointer,
     normed=Pointer,
-    norm=_RowNorm,
-    next_norm=_RowNorm,
+    norm=RowNorm,
+    next_norm=RowNorm,
     rows=Int,
     hidden=Int,
     stages=Int,
@@ -118,7 +113,7 @@ class Mlp(Op[list[Tensor]]):
     def _products(self) -> tuple[product.Product, product.Product]:
         up = product.Product.of(self.input, [self.up_weight], self.activation)
         shape = tiles.Shape(up.shape.rows, up.shape.depth, up.shape.columns)
-        return up, product.Product(up.dtype, up.device, shape, "none", True, self.next_eps is not None)
+        return up, product.Product(up.dtype, up.device, shape, "none", "add", self.next_eps is not None)
 
     def kernels(self) -> set[Kernel]:
         up, down = self._products()
@@ -135,9 +130,9 @@ class Mlp(Op[list[Tensor]]):
         total, *normed = outputs
         hidden = total.new_empty(up.shape.rows, up.shape.columns)
         rows.normalise(matrix(self.input), self._norm(), total)
-        up.launch(total, [self.up_weight], [self.up_bias], [hidden])
+        up.launch([total], [self.up_weight], [self.up_bias], [hidden])
         down.launch(
-            hidden, [self.down_weight], [self.down_bias], [total], self.input, self._next_norm(), *normed
+            [hidden], [self.down_weight], [self.down_bias], [total], self.input, self._next_norm(), *normed
         )
 
     def _launch_fused(self, outputs: list[Tensor]) -> None:

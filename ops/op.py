@@ -67,7 +67,10 @@ class Op(abc.ABC, Generic[R]):
     def run_reference(cls, *args: Any, **kwargs: Any) -> R:
         call = cls(*args, **kwargs)
         device_type = next(call.tensors()).device.type
-        if not (torch.amp.autocast_mode.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        if not (
+            torch.amp.autocast_mode.is_autocast_available(device_type)
+            and torch.is_autocast_enabled(device_type)
+        ):
             return call.reference()
         with torch.autocast(device_type, enabled=False):
             return call.reference()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import checks, product
+from encfuse.ops import product
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import Op, register
 
@@ -18,18 +18,7 @@ class ParallelLinear(Op[list[Tensor]]):
     biases: Sequence[Tensor | None]
 
     def check(self) -> None:
-        if not 1 <= len(self.weights) <= product.MAX_PRODUCTS:
-            raise ValueError(
-                f"`weights` must hold 1 to {product.MAX_PRODUCTS} tensors, not {len(self.weights)}"
-            )
-        if len(self.biases) != len(self.weights):
-            raise ValueError(f"`biases` must hold {len(self.weights)} entries, not {len(self.biases)}")
-        checks.floating("input", self.input, min_dims=1)
-        checks.dimensions("weights[0]", self.weights[0], "outputs", "inputs")
-        shape = (self.weights[0].shape[0], self.input.shape[-1])
-        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            checks.operand(f"weights[{index}]", weight, shape, self.input)
-            checks.operand(f"biases[{index}]", bias, shape[:1], self.input)
+        product.check_parallel([self.input], self.weights, self.biases, range(1, product.MAX_PRODUCTS + 1))
 
     def check_kernel(self) -> None:
         product.check_kernel(self.input, self.weights[0])
@@ -49,7 +38,9 @@ class ParallelLinear(Op[list[Tensor]]):
         return product.Product.of(self.input, self.weights).kernels()
 
     def launch(self, outputs: list[Tensor]) -> None:
-        product.Product.of(self.input, self.weights).launch(self.input, self.weights, self.biases, outputs)
+        product.Product.of(self.input, self.weights).launch(
+            [self.input] * len(outputs), self.weights, self.biases, outputs
+        )
 
 
 parallel_linear = register(ParallelLinear)

@@ -127,7 +127,12 @@ class PatchEmbed(Op[Tensor]):
         batch, tokens, width = self._output_shape()
         shape = tiles.Shape(batch * tokens, int(width), self._depth())
         return product.Product(
-            self.weight.dtype, self.weight.device, shape, "none", self._has_addends(), self.eps is not None
+            self.weight.dtype,
+            self.weight.device,
+            shape,
+            "none",
+            "add" if self._has_addends() else "nothing",
+            self.eps is not None,
         )
 
     def _gather_kernel(self, images: Tensor) -> Kernel:
@@ -166,7 +171,9 @@ class PatchEmbed(Op[Tensor]):
         bias = self.bias if addends is None else None
         norm = self._norm()
         # Each row is normalised by the threads that hold it, so the norm can work in place.
-        self._product().launch(patches, [weight], [bias], [outputs], addends, norm, outputs if norm else None)
+        self._product().launch(
+            [patches], [weight], [bias], [outputs], addends, norm, outputs if norm else None
+        )
 
 
 patch_embed = register(PatchEmbed)

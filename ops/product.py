@@ -5,13 +5,25 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import checks, driver, lookahead, rows, tiles
-from encfuse.ops.kernel import Divisor, Int, Kernel, Pointer, TensorMap, divisor, instance, parameters
+from encfuse.ops.kernel import (
+    Bounds,
+    Divisor,
+    Float,
+    Int,
+    Kernel,
+    Pointer,
+    TensorMap,
+    divisor,
+    instance,
+    parameters,
+)
 from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matrix, round_up, row_count
 
 MAX_PRODUCTS = 3
@@ -32,7 +44,7 @@ class _Prefetch(ctypes.Structure):
 
 
 _Params = parameters(
-    input=TensorMap,
+    inputs=TensorMap * MAX_PRODUCTS,
     weights=TensorMap * MAX_PRODUCTS,
     biases=Pointer * MAX_PRODUCTS,
     outputs=Pointer * MAX_PRODUCTS,
@@ -49,6 +61,11 @@ _Params = parameters(
     panels_per_split=Int,
     stages=Int,
     weights_are_ready=Int,
+    bounds=Bounds * MAX_PRODUCTS,
+    head_weights=Pointer * MAX_PRODUCTS,
+    cos=Pointer,
+    sin=Pointer,
+    head_epsilon=Float,
 )
 
 
@@ -58,6 +75,26 @@ def check_operands(input: Tensor, weight: Tensor, bias: Tensor | None, residual:
     checks.operand("weight", weight, (weight.shape[0], input.shape[-1]), input)
     checks.operand("bias", bias, weight.shape[:1], input)
     checks.operand("residual", residual, output_shape(input, weight), input)
+
+
+def check_parallel(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    counts: Sequence[int],
+) -> None:
+    """Projections of one shape, of one input or of one each."""
+    checks.length("weights", weights, counts)
+    checks.length("biases", biases, [len(weights)])
+    checks.length("inputs", inputs, {1, len(weights)})
+    checks.floating("input", inputs[0], min_dims=1)
+    checks.dimensions("weights[0]", weights[0], "outputs", "inputs")
+    for index, input in enumerate(inputs[1:], 1):
+        checks.operand(f"inputs[{index}]", input, inputs[0].shape, inputs[0])
+    shape = (weights[0].shape[0], inputs[0].shape[-1])
+    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        checks.operand(f"weights[{index}]", weight, shape, inputs[0])
+        checks.operand(f"biases[{index}]", bias, shape[:1], inputs[0])
 
 
 def check_kernel(input: Tensor, weight: Tensor) -> None:
@@ -76,24 +113,24 @@ def flops(input: Tensor, weight: Tensor) -> int:
 
 
 @functools.cache
-def _specialise(
-    dtype: torch.dtype, tiling: tiles.Tiling, activation: str, residual: bool, partial: bool
-) -> Kernel:
-    epilogue = "Partial" if partial else instance("Finished", f"Activation::{activation}", residual)
-    type_name = instance("Linear", dtype, instance("Tiling", *dataclasses.astuple(tiling)), epilogue)
-    return Kernel("linear.cuh", type_name, _Params, tiling.cluster_size)
+def _specialise(dtype: torch.dtype, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...]) -> Kernel:
+    tiling_name = instance("Tiling", *dataclasses.astuple(tiling))
+    type_name = instance("Linear", dtype, tiling_name, instance(*epilogue) if epilogue[1:] else epilogue[0])
+    return Kernel(header, type_name, _Params, tiling.cluster_size)
 
 
 @dataclass(slots=True)
 class Product:
-    """`activation(input @ weight.T + bias) + residual`, and perhaps its norm, whatever op asks for it."""
+    """`activation(input @ weight.T + bias)`, combined and perhaps normed, whatever op asks for it."""
 
     dtype: torch.dtype
     device: torch.device
     shape: tiles.Shape
     activation: str = "none"
-    has_residual: bool = False
+    combine: str = "nothing"  # as `Combine` in csrc/linear_epilogue.cuh
     has_norm: bool = False
+    is_clipped: bool = False
+    rotary_segments: int = 0
 
     @classmethod
     def of(
@@ -101,16 +138,16 @@ class Product:
         input: Tensor,
         weights: Sequence[Tensor],
         activation: str = "none",
-        has_residual: bool = False,
-        has_norm: bool = False,
+        combine: str = "nothing",
     ) -> "Product":
         columns, depth = map(int, weights[0].shape)
         shape = tiles.Shape(row_count(input), columns, depth, len(weights))
-        return cls(input.dtype, input.device, shape, activation, has_residual, has_norm)
+        return cls(input.dtype, input.device, shape, activation, combine)
 
     def _split_cycles(self) -> float | None:
         """The row kernel adds up splits, so they come free where it runs anyway, for the norm."""
-        if self.activation != "none" or self.shape.products > 1 or self.shape.columns > rows.MAX_WIDTH:
+        is_plain = self.activation == "none" and self.combine in ("nothing", "add") and not self.is_clipped
+        if not is_plain or self.shape.products > 1 or self.shape.columns > rows.MAX_WIDTH:
             return None
         return 0.0 if self.has_norm else _LAUNCH_CYCLES
 
@@ -118,11 +155,19 @@ class Product:
         return tiles.choose(self.shape, driver.multiprocessors(self.device), self._split_cycles())
 
     def _kernel(self, tiling: tiles.Tiling, split: bool) -> Kernel:
-        return _specialise(self.dtype, tiling, self.activation, self.has_residual and not split, split)
+        if self.shape.head_size:
+            return _specialise(
+                self.dtype,
+                tiling,
+                "qkv_heads.cuh",
+                ("NormedHeads", self.shape.head_size, self.rotary_segments),
+            )
+        finished = ("Finished", f"Activation::{self.activation}", f"Combine::{self.combine}", self.is_clipped)
+        return _specialise(self.dtype, tiling, "linear.cuh", ("Partial",) if split else finished)
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(self.shape.rows):
-            forms = [(tiling, False) for tiling in tiles.MANY_ROWS + tiles.FEW_ROWS]
+            forms = [(tiling, False) for tiling in tiles.menu(self.shape)]
             forms += [(tiling, True) for tiling in tiles.FEW_ROWS if self._split_cycles() is not None]
         else:
             forms = [(self.plan().tiling, self.plan().splits > 1)] if self.shape.rows else []
@@ -135,25 +180,30 @@ class Product:
 
     def launch(
         self,
-        input: Tensor,
+        inputs: Sequence[Tensor],
         weights: Sequence[Tensor],
         biases: Sequence[Tensor | None],
         outputs: Sequence[Tensor],
         residual: Tensor | None = None,
         norm: rows.Norm | None = None,
         normed: Tensor | None = None,
+        **epilogue_fields: Any,
     ) -> None:
         plan, shape = self.plan(), self.shape
-        input, residual = matrix(input), dense(residual)
+        matrices = {id(input): input for input in inputs}
+        matrices = {key: matrix(input) for key, input in matrices.items()}
+        residual = dense(residual)
         weights, biases = [aligned_rows(weight) for weight in weights], [dense(bias) for bias in biases]
         split = plan.splits > 1
         sums = outputs
         if split:
-            sums = [input.new_empty((plan.splits, shape.rows, shape.columns), dtype=torch.float32)]
+            sums = [outputs[0].new_empty((plan.splits, shape.rows, shape.columns), dtype=torch.float32)]
 
         params = _Params(
-            input=driver.panel_map(input, plan.tile_rows),
-            weights=tuple(driver.panel_map(weight, plan.tiling.columns) for weight in weights),
+            inputs=tuple(driver.panel_map(matrices[id(input)], plan.tile_rows) for input in inputs),
+            weights=tuple(
+                driver.panel_map(weight, plan.tiling.columns // (1 + shape.gated)) for weight in weights
+            ),
             biases=tuple(map(driver.address, biases)),
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
@@ -172,6 +222,7 @@ class Product:
             panels_per_split=plan.panels_per_split,
             stages=plan.stages,
             weights_are_ready=lookahead.are_ready(*weights, *biases),
+            **epilogue_fields,
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)
         if split:

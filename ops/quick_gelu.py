@@ -1,21 +1,10 @@
-import functools
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from encfuse.ops import checks, driver, product
-from encfuse.ops.kernel import Kernel, Long, Pointer, instance, parameters
-from encfuse.ops.layout import ceil_div, dense
+from encfuse.ops import checks, elementwise, product
+from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import Op, register
-
-_ELEMENTS_PER_BLOCK = 256 * 8
-_Params = parameters(input=Pointer, output=Pointer, size=Long)
-
-
-@functools.cache
-def _specialise(dtype: torch.dtype) -> Kernel:
-    return Kernel("quick_gelu.cuh", instance("QuickGelu", dtype), _Params)
 
 
 @dataclass
@@ -37,14 +26,10 @@ class QuickGelu(Op[Tensor]):
         return product.ACTIVATIONS["quick_gelu"](self.input).contiguous()
 
     def kernels(self) -> set[Kernel]:
-        return {_specialise(self.input.dtype)}
+        return {elementwise.kernel(self.input.dtype, "quick_gelu", gated=False)}
 
     def launch(self, outputs: Tensor) -> None:
-        input = dense(self.input)
-        params = _Params(input=input.data_ptr(), output=outputs.data_ptr(), size=input.numel())
-        driver.launch(
-            _specialise(input.dtype), params, input.device, ceil_div(input.numel(), _ELEMENTS_PER_BLOCK)
-        )
+        elementwise.launch(self.input, outputs, "quick_gelu", gated=False)
 
 
 quick_gelu = register(QuickGelu)

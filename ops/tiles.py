@@ -20,7 +20,6 @@ _WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its prede
 _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
 
 _BARRIER_BYTES = 1024
-_STAGING_BYTES_PER_WARPGROUP = 64 * PANEL_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class Shape:
     columns: int
     depth: int
     products: int = 1
+    gated: bool = False  # two weights of `columns` rows share each tile
+    head_size: int = 0  # if not 0, the epilogue works on whole heads
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Plan:
 
 def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -> Plan:
     row_tiles = round_up(ceil_div(shape.rows, tiling.rows), tiling.cluster_size)
-    column_tiles = ceil_div(shape.columns, tiling.columns)
+    column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads.
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
     panels = ceil_div(shape.depth, PANEL_COLUMNS)
@@ -80,7 +81,10 @@ def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -
     tiles = row_tiles * column_tiles * shape.products * splits
     blocks = min(tiles, multiprocessors // tiling.cluster_size * tiling.cluster_size)
 
-    fixed_bytes = _BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * _STAGING_BYTES_PER_WARPGROUP
+    staging_row_bytes = 2 * (shape.head_size // 8 | 1) * 16 if shape.head_size else PANEL_ROW_BYTES
+    fixed_bytes = _BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * max(
+        staging_row_bytes, PANEL_ROW_BYTES
+    )
     stage_bytes = (tile_rows + tiling.columns) * PANEL_ROW_BYTES
     room = (
         (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
@@ -101,7 +105,7 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     own_rows = plan.tile_rows + tiling.columns
     shared_rows = (plan.tile_rows + tiling.columns / tiling.cluster_size) * plan.blocks / multiprocessors
     panel = max(tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), own_rows + shared_rows)
-    if 2 * shape.rows * shape.columns * shape.depth * shape.products > _POWER_BOUND_FLOPS:
+    if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
     else:
@@ -112,11 +116,15 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     return start + waves * plan.panels_per_split * panel + epilogues + partial_sums
 
 
+def menu(shape: Shape) -> tuple[Tiling, ...]:
+    if shape.head_size:
+        return (Tiling(128, 2 * shape.head_size, 1, 2, 2, 1),)
+    return tuple(tiling for tiling in MANY_ROWS + FEW_ROWS if not shape.gated or tiling.columns % 32 == 0)
+
+
 def candidates(shape: Shape, multiprocessors: int, may_split: bool) -> Iterator[Plan]:
-    for tiling in MANY_ROWS:
-        yield plan_with(tiling, shape, 1, multiprocessors)
-    for tiling in FEW_ROWS:
-        for splits in range(1, MAX_SPLITS + 1 if may_split else 2):
+    for tiling in menu(shape):
+        for splits in range(1, MAX_SPLITS + 1 if may_split and tiling in FEW_ROWS else 2):
             yield plan_with(tiling, shape, splits, multiprocessors)
 
 

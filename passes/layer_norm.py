@@ -11,9 +11,12 @@ from encfuse.passes.rewriter import Decline, Rewriter, Rule
 from encfuse.passes.spellings import match, match_op
 
 
-def match_plain_norm(node: Any) -> dict[str, Any] | None:
+def match_plain_norm(node: Any, centred: bool = True) -> dict[str, Any] | None:
     norm = match_op(node, LayerNorm)
-    return norm if norm and norm["residual"] is None else None
+    is_plain = (
+        norm and norm["residual"] is None and norm["centred"] == centred and (centred or norm["bias"] is None)
+    )
+    return norm if is_plain else None
 
 
 def norm_arguments(norm: dict[str, Any]) -> dict[str, Any]:

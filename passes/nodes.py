@@ -59,6 +59,7 @@ def hint(size: Any) -> int:
 def axis(dim: Any, tensor: Any) -> int | None:
     """A dimension of a node's tensor, counted from the end: the last is -1."""
     rank: int = value(tensor).dim()
+    dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
     return dim % rank - rank if isinstance(dim, int) and rank else None
 
 

@@ -71,7 +71,7 @@ class Rewriter:
         call: Any = op(**map_arg(arguments, spellings.beneath_layout))
         args = tuple(getattr(call, field.name) for field in dataclasses.fields(call))
         operands: list[Node] = []
-        map_arg(args, operands.append)  
+        map_arg(args, operands.append)
         if not all(operand < self._cursor for operand in operands):
             raise Decline("an operand is computed too late")
         example = op(*value(args))

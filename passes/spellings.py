@@ -58,8 +58,11 @@ _spell("and", "input other", "__and__", operator.and_, "logical_and", torch.logi
 _spell("le", "input other", "__le__")
 _spell("ge", "input other", "__ge__")
 _spell("matmul", "input other", "__matmul__")
-for _unary in ("sigmoid", "tanh", "erf", "neg", "item", "float", "bool"):
+for _unary in ("sigmoid", "tanh", "erf", "neg", "rsqrt", "square", "item", "float", "bool"):
     _spell(_unary, "input")
+_spell("clamp", "input", "clip", torch.clip, min=None, max=None)
+_spell("mean", "input dim", keepdim=False, dtype=None)
+_spell("rms_norm", "input normalized_shape", weight=None, eps=None)
 _spell("gelu", "input", approximate="none")
 _spell("relu", "input", inplace=False)
 _spell("silu", "input", inplace=False)

@@ -50,7 +50,12 @@ def swin(name, device="cpu", dtype=torch.float16, attention=None, **overrides):
 
 
 def gemma(device="cpu", dtype=torch.bfloat16, head_size=64, attention="sdpa", **overrides):
-    sizes = {"hidden_size": 3 * head_size, "head_dim": head_size, "intermediate_size": 328, "num_hidden_layers": LAYERS}
+    sizes = {
+        "hidden_size": 3 * head_size,
+        "head_dim": head_size,
+        "intermediate_size": 328,
+        "num_hidden_layers": LAYERS,
+    }
     heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "position_embedding_size": 128}
     config = transformers.Gemma4VisionConfig(**sizes | heads | overrides, attn_implementation=attention)
     return prepare(transformers.Gemma4VisionModel(config), device, dtype)

@@ -6,6 +6,8 @@ import math
 import torch
 
 from encfuse.ops.attention import Attention
+from encfuse.ops.gated_linear import GatedLinear
+from encfuse.ops.geglu import Geglu
 from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
 from encfuse.ops.linear_norm import LinearNorm
@@ -14,7 +16,9 @@ from encfuse.ops.mlp import Mlp
 from encfuse.ops.parallel_linear import ParallelLinear
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.ops.patch_merge import PatchMerge
+from encfuse.ops.qkv_heads import QkvHeads
 from encfuse.ops.quick_gelu import QuickGelu
+from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.ops.window_attention import WindowAttention
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import ERROR_RATIO, worst_row_error
@@ -34,6 +38,9 @@ class Random:
 
     def norm(self, width):
         return self(width, scale=0.3, mean=1.0), self(width)
+
+    def bounds(self, pairs):
+        return [self(scale=0.2, mean=mean) for _ in range(pairs) for mean in (-1.0, 1.2)]
 
     def unaligned(self, *shape):
         return self(math.prod(shape) + 1)[1:].view(shape)
@@ -104,6 +111,29 @@ def window_attention(r, batch, height, width, window, shift, heads=3, size=32, s
     return WindowAttention(
         query * spread, key, value, r(entries, heads), index, *geometry, **paddings | options
     )
+
+
+def gated_linear(r, rows, columns, depth, activation="gelu_tanh", one_input=True, clipped=False):
+    inputs = [r(rows, depth) for _ in range(1 if one_input else 2)]
+    weights = [r.weight(columns, depth) for _ in range(2)]
+    return GatedLinear(
+        inputs, weights, [r(columns), r(columns, scale=0.5)], r.bounds(3 * clipped), activation
+    )
+
+
+def qkv_heads(r, rows, heads, size, depth, segments=2, clipped=True):
+    inputs = [r(*rows, depth) for _ in range(3 if clipped else 1)]
+    weights, biases = [r.weight(heads * size, depth) for _ in range(3)], [None, r(heads * size), None]
+    angles = r(*rows, size, scale=3.0)
+    norms = [r.norm(size)[0], r.norm(size)[0], None]
+    return QkvHeads(
+        inputs, weights, biases, r.bounds(3 * clipped), norms, 1e-6, angles.cos(), angles.sin(), segments
+    )
+
+
+def sandwich_norm(r, rows, width, copies):
+    first = r(rows, width), r.bounds(copies > 0), r.bounds(copies), r.norm(width)[0], 1e-6
+    return SandwichNorm(*first, r(rows, width), r.norm(width)[0], 1e-5)
 
 
 def lowest_where_zero(mask, dtype):
@@ -199,6 +229,26 @@ SMALL = {
             *(r(0, 4, 8) for _ in range(3)), r(9, 1), r(16).long() * 0, 2, 2, 2, (0, 0)
         ),
     ),
+    "layer_norm-rms": (BF16, lambda r: LayerNorm(r(70, 72, mean=1.0), r(72), None, 1e-6, None, False)),
+    "attention-clipped": (
+        BF16,
+        lambda r: attention(r, 2, 2, 60, 60, 72, lower=r(scale=0, mean=-0.3), upper=r(scale=0, mean=0.2)),
+    ),
+    "gated_linear-gelu": (F16, lambda r: gated_linear(r, 70, 104, 72, "gelu")),
+    "gated_linear-clipped": (BF16, lambda r: gated_linear(r, 130, 200, 64, "silu", clipped=True)),
+    "gated_linear-two-inputs": (BF16, lambda r: gated_linear(r, 77, 136, 200, one_input=False, clipped=True)),
+    "gated_linear-empty": (F16, lambda r: gated_linear(r, 0, 8, 8)),
+    "qkv_heads-64": (BF16, lambda r: qkv_heads(r, (2, 63), 3, 64, 192)),
+    "qkv_heads-72": (F16, lambda r: qkv_heads(r, (70,), 2, 72, 40, clipped=False)),
+    "qkv_heads-empty": (BF16, lambda r: qkv_heads(r, (0, 4), 1, 64, 8)),
+    "sandwich_norm-copies": (BF16, lambda r: sandwich_norm(r, 70, 768, 3)),
+    "sandwich_norm-plain": (F16, lambda r: sandwich_norm(r, 70, 200, 0)),
+    "sandwich_norm-one-norm": (BF16, lambda r: SandwichNorm(r(70, 768), [], r.bounds(2))),
+    "sandwich_norm-empty": (F16, lambda r: sandwich_norm(r, 0, 200, 1)),
+    "geglu-fp16": (F16, lambda r: Geglu(r(3, 23, 400, scale=2.0))),
+    "geglu-ragged": (BF16, lambda r: Geglu(r(106, 70).T, "none")),
+    "geglu-fp32": (F32, lambda r: Geglu(r(67, 128, scale=2.0))),
+    "geglu-empty": (F32, lambda r: Geglu(r(3, 0))),
     "quick_gelu-fp16": (F16, lambda r: QuickGelu(r(65, 333, scale=3.0))),
     "quick_gelu-strided": (BF16, lambda r: QuickGelu(r(101, 64, scale=3.0).T)),
     "quick_gelu-fp32": (F32, lambda r: QuickGelu(r(67, 129, scale=3.0))),
@@ -256,6 +306,14 @@ LARGE = {
     ),
     "window_attention-many-windows": (F16, lambda r: window_attention(r, 1030, 56, 56, 7, (3, 3), heads=1)),
     "patch_merge-many-rows": (F16, lambda r: PatchMerge(r(9, 63 * 83, 96), 63, 83, *r.norm(384), 1e-5)),
+    "gated_linear-many-rows": (BF16, lambda r: gated_linear(r, 5003, 4304, 1152)),
+    "gated_linear-many-clipped": (
+        BF16,
+        lambda r: gated_linear(r, 2520, 3072, 768, one_input=False, clipped=True),
+    ),
+    "qkv_heads-many-rows": (BF16, lambda r: qkv_heads(r, (2, 2520), 16, 72, 1152)),
+    "qkv_heads-one-segment": (F16, lambda r: qkv_heads(r, (3001,), 5, 80, 256, segments=1)),
+    "sandwich_norm-many-rows": (BF16, lambda r: sandwich_norm(r, 5040, 1152, 2)),
     "patch_embed-few-rows": (F16, lambda r: patch_embed(r, 1, 224, 224, 32, 768, norm=True)),
     "patch_embed-many-rows": (F16, lambda r: patch_embed(r, 21, 224, 224, 14, 1024, norm=True)),
 }

@@ -46,13 +46,16 @@ def test_text_layer():
         f"{call.name}({', '.join(name for name, x in vars(call).items() if torch.is_tensor(x) or x is True)})"
         for call in encfuse.analysis.op_calls(fast.graphs[0])
     ]
-    assert_expected_inline("\n".join(calls), """\
+    assert_expected_inline(
+        "\n".join(calls),
+        """\
 layer_norm(input, weight, bias, eps)
 parallel_linear(input, weights, biases)
 attention(query, key, value, scale, causal, key_mask, empty_rows)
 linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)
 linear(input, weight, bias, activation)
-linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)""")
+linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)""",
+    )
 
 
 ACTIVATIONS = {
@@ -159,6 +162,64 @@ def test_training_dropout_is_kept():
     fast = rewritten(lambda x, w, b: x + F.dropout(F.linear(x, w, b), 0.5, training=True))
     operands = linear_operands()
     assert not torch.equal(fast(*operands), fast(*operands))
+
+
+def rms(x, eps=1e-6, dim=-1):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(dim, keepdim=True) + eps)).to(x.dtype)
+
+
+def halves(x, w, b, gate_first, activation=F.silu):
+    gate, up = F.linear(x, w, b).chunk(2, dim=-1)[:: 1 if gate_first else -1]
+    return activation(gate) * up
+
+
+GATED_CASES = {
+    "rms, weighted after the cast": (lambda x, w, b: b * rms(x, 0.1), {"layer_norm": 1}),
+    "rms, built in": (lambda x, w, b: F.rms_norm(x, (WIDTH,), b, 0.1), {"layer_norm": 1}),
+    "rms down the columns": (lambda x, w, b: rms(x, dim=0), {}),
+    "rms of another tensor": (
+        lambda x, w, b: x * torch.rsqrt((x + 1).pow(2).mean(-1, keepdim=True) + 0.1),
+        {},
+    ),
+    "sandwich": (lambda x, w, b: rms(x + rms(x * 2)), {"sandwich_norm": 1}),
+    "two projections": (lambda x, w, b: F.linear(x, w) * F.gelu(F.linear(x, w.T, b)), {"gated_linear": 1}),
+    "gate first": (lambda x, w, b: halves(x, w, b, True), {"gated_linear": 1}),
+    "gate second": (lambda x, w, b: halves(x, w, b, False, F.gelu), {"gated_linear": 1}),
+    "no projection": (lambda x, w, b: x[:, :136] * F.gelu(x[:, 136:], approximate="tanh"), {"geglu": 1}),
+    "no projection, gate first": (lambda x, w, b: x[:, 136:] * F.gelu(x[:, :136]), {}),
+    "interleaved": (lambda x, w, b: x[:, ::2] * F.gelu(x[:, 1::2]), {}),
+}
+
+
+@pytest.mark.parametrize("case", GATED_CASES)
+def test_rms_and_gate_rules(case):
+    function, ops = GATED_CASES[case]
+    assert run(function, *linear_operands())[0] == ops
+
+
+def test_unclipped_reader_of_a_sandwich():
+    def function(x, lower, upper):
+        normed = rms(x + rms(x.clamp(lower, None)))
+        return normed, normed.clamp(None, upper)
+
+    made, graph = run(function, half(70, WIDTH), torch.tensor(-1.0).half(), torch.tensor(0.5).half())
+    assert (made, leftovers(graph)) == ({"sandwich_norm": 1}, ["clamp"])
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_rotation_has_one_direction(backwards):
+    def function(x, weights, cos, sin):
+        def rotate(heads):
+            first, second = heads.chunk(2, -1)
+            turned = torch.cat([-first, second] if backwards else [-second, first], -1)
+            return heads * cos[:, :, None] + turned * sin[:, :, None]
+
+        q, k, v = (rms(F.linear(x, w).view(2, 40, 2, 32)) for w in weights.unbind())
+        return SDPA(*(y.transpose(1, 2) for y in (rotate(q), rotate(k), v)))
+
+    made, _ = run(function, half(2, 40, 64), half(3, 64, 64, scale=0.1), *half(2, 2, 40, 32, scale=0.7))
+    assert ("qkv_heads" in made) != backwards
 
 
 def written_out(q, k, v, *masks):
