@@ -32,6 +32,9 @@ class Row:
         model_class = getattr(transformers, self.family.model_class)
         with torch.device("cuda"):
             model = randomise(model_class(model_class.config_class(**self.family.config)))
+            for name, parameter in model.named_parameters():
+                if name.endswith("q_norm.weight"):  # Gemma's scale is 1, and scores of size 8 make it chaotic
+                    parameter.data /= len(parameter) ** 0.5
             return model.eval().to(self.dtype), self.family.inputs(self.batch, self.dtype)
 
 

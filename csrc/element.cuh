@@ -156,15 +156,23 @@ struct Vector {
     if constexpr (sizeof(T) == 4) {
       return of([&](int i) { return (*this)[i] + other[i]; });
     } else {
-      Vector sum;
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const Pair<T> pair = __hadd2(reinterpret_cast<const Pair<T>&>(words[i]),
-                                     reinterpret_cast<const Pair<T>&>(other.words[i]));
-        sum.words[i] = reinterpret_cast<const uint32_t&>(pair);
-      }
-      return sum;
+      return paired(other, [](Pair<T> a, Pair<T> b) { return __hadd2(a, b); });
     }
+  }
+
+  ENCFUSE_DEVICE Vector operator*(const Vector& other) const {
+    return paired(other, [](Pair<T> a, Pair<T> b) { return __hmul2(a, b); });
+  }
+
+  ENCFUSE_DEVICE Pair<T> pair(int i) const { return reinterpret_cast<const Pair<T>&>(words[i]); }
+  ENCFUSE_DEVICE void set_pair(int i, Pair<T> pair) { words[i] = reinterpret_cast<const uint32_t&>(pair); }
+
+  template <class Operation>
+  ENCFUSE_DEVICE Vector paired(const Vector& other, Operation operation) const {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) result.set_pair(i, operation(pair(i), other.pair(i)));
+    return result;
   }
 };
 

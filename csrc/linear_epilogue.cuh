@@ -162,9 +162,7 @@ struct Finished {
 #pragma unroll
         for (int i = 0; i < Strip::kVectors; ++i) {
           if constexpr (kCombine == Combine::add) vectors[i] = vectors[i] + ahead[strip % kAhead][i];
-          if constexpr (kCombine == Combine::multiply) {
-            vectors[i] = Vector<T>::of([&](int j) { return vectors[i][j] * ahead[strip % kAhead][i][j]; });
-          }
+          if constexpr (kCombine == Combine::multiply) vectors[i] = vectors[i] * ahead[strip % kAhead][i];
           if constexpr (kClipped) vectors[i] = clip_result(vectors[i]);
         }
         if (kResidual && strip + kAhead < kStrips) load_residual(strip + kAhead);

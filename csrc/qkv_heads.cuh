@@ -15,7 +15,7 @@ struct NormedHeads {
                        kPitch = (kVectors | 1) * 16;  // odd, to spread over the banks
   static constexpr int kWarpStagingBytes = kWarpSize * kPitch;
   static constexpr int kHalfSegment = kHeadSize / kSegments / 2;
-  static_assert(2 * kHalfSegment * kSegments == kHeadSize);
+  static_assert(kHeadSize % (4 * kSegments) == 0, "channels are turned a pair at a time");
 
   template <class T, int kColumns, int kSlabs, int kRegisters>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
@@ -56,11 +56,15 @@ struct NormedHeads {
       for (int v = 0; v < kVectors; ++v) {
         const auto cos = Vector<T>::load(static_cast<const T*>(p.cos) + angles + 8 * v);
         const auto sin = Vector<T>::load(static_cast<const T*>(p.sin) + angles + 8 * v);
-        Vector<T>::of([&](int i) {
-          const int channel = 8 * v + i, is_second = channel / kHalfSegment % 2;
+        Vector<T> rotated;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int channel = 8 * v + 2 * i, is_second = channel / kHalfSegment % 2;
           const int partner = channel + (is_second ? -kHalfSegment : kHalfSegment);
-          return fmaf(x[v][i], cos[i], x[partner / 8][partner % 8] * (is_second ? sin[i] : -sin[i]));
-        }).store_shared(own + 16 * v);
+          const Pair<T> turned = __hmul2(x[partner / 8].pair(partner % 8 / 2), sin.pair(i));
+          rotated.set_pair(i, __hfma2(x[v].pair(i), cos.pair(i), is_second ? turned : __hneg2(turned)));
+        }
+        rotated.store_shared(own + 16 * v);
       }
     }
 

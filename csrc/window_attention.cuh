@@ -1,8 +1,9 @@
 // Attention inside the windows of an image whose tokens stay in image order. Padding, the cyclic shift, the
 // partition and the shift mask are all address arithmetic.
 //
-// A block serves one head, so it gathers that head's bias once and then walks over windows. The work is bound
-// by memory, and windows are small: warps take 16 queries each with mma.sync, where wgmma would take 64.
+// A block serves one head, so it takes in that head's bias once and then walks over windows. The work is
+// bound by memory, and windows are small: warps take 16 queries each with mma.sync, where wgmma would
+// take 64.
 #pragma once
 
 #include "dependent_launch.cuh"
@@ -11,16 +12,63 @@
 
 namespace encfuse {
 
+struct BiasSource {
+  const void* table;     // [entry, head]
+  const int64_t* index;  // [query, key] -> entry
+  int entries, heads;
+
+  // A lane's share of 16 queries by 16 keys, as an accumulator holds it. Keys past the window get -inf.
+  // `is_valid` is cleared by an entry out of range; a negative one counts from the end.
+  template <class T, int kTokens>
+  ENCFUSE_DEVICE Vector<T> gather(int head, int first_query, int first_key, bool& is_valid) const {
+    using Scores = Accumulator<kStepDepth>;
+    return Vector<T>::of([&](int i) {
+      const int query = min(first_query + Scores::row(i), kTokens - 1), key = first_key + Scores::column(i);
+      const int64_t entry = key < kTokens ? index[query * kTokens + key] : 0;
+      is_valid &= uint64_t(entry + entries) < 2u * entries;
+      const unsigned safe_entry = min(min(unsigned(entry), unsigned(entry) + entries), entries - 1u);
+      const float bias = static_cast<const T*>(table)[safe_entry * heads + head];
+      return key < kTokens ? bias : -INFINITY;
+    });
+  }
+};
+
+struct GatherBiasParams {
+  BiasSource bias;
+  void* gathered;  // [head, 16 queries, 16 keys, lane] vectors
+  int query_tiles;
+};
+
+// The gather is scattered, and costs a block as much as several windows. Where many blocks serve each head,
+// it is done once for all of them.
+template <class T, int kWindow>
+struct GatherBias {
+  using Params = GatherBiasParams;
+  static constexpr int kTokens = kWindow * kWindow, kSteps = ceil_div(kTokens, kStepDepth);
+  static constexpr int kThreads = kWarpSize, kBlocksPerSm = 1;
+
+  static ENCFUSE_DEVICE void run(const Params& p) {
+    const int step = blockIdx.x % kSteps, tile = blockIdx.x / kSteps % p.query_tiles,
+              head = blockIdx.x / kSteps / p.query_tiles;
+    let_successor_start();
+    wait_for_predecessor();
+    bool is_valid = true;
+    p.bias.gather<T, kTokens>(head, tile * kWarpRows, step * kStepDepth, is_valid)
+        .store(static_cast<Vector<T>*>(p.gathered) + int64_t{blockIdx.x} * kWarpSize + threadIdx.x);
+    if (!is_valid) __trap();  // as PyTorch's own indexing would
+  }
+};
+
 struct WindowAttentionParams {
   const uint8_t* operands[3];  // query, key and value: [batch, y, x, head, channel]
   const uint8_t* paddings[3];  // what a token outside the image holds: [head, channel]; null for zeros
   void* output;
-  const void* bias_table;     // [entry, head]
-  const int64_t* bias_index;  // [query, key] -> entry
+  BiasSource bias;
+  const void* gathered_bias;  // what GatherBias made of it; null where a block is to gather its own
   const void* head_scales;    // [head]; may be null
   int token_bytes[3];
   Divisor heads, windows_across, windows_down;
-  int height, width, shift_down, shift_across, windows, walkers, entries;
+  int height, width, shift_down, shift_across, windows, walkers;
   int bias_is_ready;  // no kernel still in flight writes the table or the index
   float scale, mask_value;
 };
@@ -99,28 +147,23 @@ struct WindowAttention {
     }
   }
 
-  ENCFUSE_DEVICE void gather_bias() const {
-    using Scores = Accumulator<kStepDepth>;
-    const T* table = static_cast<const T*>(p.bias_table) + head;
-    auto row_of = [&](int i) {
-      return p.bias_index + min(first_query + warp * kWarpRows + Scores::row(i), kTokens - 1) * kTokens +
-             Scores::column(0);
-    };
-    const int64_t* rows[] = {row_of(0), row_of(2)};
-    bool is_valid = true;
-#pragma unroll(kSteps <= 10 ? kSteps : 4)
-    for (int step = 0; step < kSteps; ++step) {
-      shared.bias[warp][step][lane_index()] = Vector<T>::of([&](int i) {
-        const int key = step * kStepDepth + i / 4 * 8 + i % 2;
-        const bool exists = kTokens % kStepDepth == 0 || key + Scores::column(0) < kTokens;
-        const int64_t entry = exists ? rows[Scores::half(i)][key] : 0;
-        is_valid &= uint64_t(entry + p.entries) < 2u * p.entries;  // a negative entry counts from the end
-        const unsigned safe_entry = min(min(unsigned(entry), unsigned(entry) + p.entries), p.entries - 1u);
-        const float bias = table[safe_entry * p.heads.value];
-        return exists ? bias : -INFINITY;
-      });
+  ENCFUSE_DEVICE void fetch_bias() const {
+    auto& own = shared.bias[warp];
+    if (p.gathered_bias) {
+      const int tile = head * kSlices * kWarps + first_query / kWarpRows + warp;
+      const auto* source =
+          static_cast<const Vector<T>*>(p.gathered_bias) + int64_t{tile} * kSteps * kWarpSize + lane_index();
+      for (int step = 0; step < kSteps; ++step)
+        copy_async(&own[step][lane_index()], source + step * kWarpSize);
+      return;
     }
-    if (!is_valid) __trap();  // as PyTorch's own indexing would
+    bool is_valid = true;
+#pragma unroll 4
+    for (int step = 0; step < kSteps; ++step) {
+      own[step][lane_index()] =
+          p.bias.gather<T, kTokens>(head, first_query + warp * kWarpRows, step * kStepDepth, is_valid);
+    }
+    if (!is_valid) __trap();
   }
 
   static ENCFUSE_DEVICE void normalise(Row& row) {
@@ -213,8 +256,10 @@ struct WindowAttention {
 
   ENCFUSE_DEVICE void walk(int index) const {
     // Rows and channels past the window and the head are never loaded, and must not hold NaNs.
-    for (int i = threadIdx.x; i < sizeof(shared.stages) / 16; i += kThreads)
-      reinterpret_cast<uint4*>(shared.stages)[i] = {};
+    if constexpr (kTokens % kStepDepth || kHeadSize % kStepDepth) {
+      for (int i = threadIdx.x; i < sizeof(shared.stages) / 16; i += kThreads)
+        reinterpret_cast<uint4*>(shared.stages)[i] = {};
+    }
     for (int i = threadIdx.x; i < sizeof(shared.sides); i += kThreads) shared.sides[i] = side(p, i);
     __syncthreads();
     Window window(p, index);
@@ -223,7 +268,7 @@ struct WindowAttention {
       load(window, shared.stages[0]);
     };
     if (!p.bias_is_ready) start();
-    gather_bias();
+    fetch_bias();
     if (p.bias_is_ready) start();
     const float scale = p.scale * (p.head_scales ? float(static_cast<const T*>(p.head_scales)[head]) : 1.0f);
 

@@ -18,6 +18,14 @@ from encfuse.passes.nodes import constant, evaluate, hint, storage, tensors_in, 
 from encfuse.passes.spellings import spelling_name
 
 
+def copy_graph(graph: Graph) -> Graph:
+    copy = Graph()
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        copies[node] = copy.node_copy(node, copies.__getitem__)
+    return copy
+
+
 def op_calls(graph: Graph) -> list[Op[Any]]:
     """Our ops in the graph, on example values."""
     return [
@@ -68,6 +76,12 @@ class _Recorder(TorchDispatchMode):
 
 def _is_opaque(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) or node.op == "call_module"
+
+
+def is_one_call(graph: Graph) -> bool:
+    """Whether the graph holds none of our ops, and at most one of PyTorch's."""
+    left = leftovers(graph)
+    return not op_calls(graph) and len(left) <= 1 and not any(map(_is_opaque, left))
 
 
 def _depends_on_data(node: Node) -> bool:

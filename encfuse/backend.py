@@ -43,6 +43,17 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
+def _copy(module: GraphModule) -> GraphModule:
+    """Dynamo's record of the real inputs stays behind, so that they can be freed."""
+    copy = GraphModule(module, analysis.copy_graph(module.graph))
+    copy.meta.update(module.meta)
+    vars(copy).update({name: note for name, note in vars(module).items() if name not in vars(copy)})
+    for old, new in zip(*(x.graph.find_nodes(op="placeholder") for x in (module, copy)), strict=True):
+        new.meta.pop("grapharg", None)
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+    return copy
+
+
 def _warn_of_gradients(graph: Graph) -> None:
     if any(
         node.meta.get(LEFT_BECAUSE) == NEEDS_GRADIENTS and spelling_name(node) == "linear"
@@ -87,20 +98,22 @@ def _can_replay(graph: Graph, options: Options) -> bool:
 
 
 def compile_graph(
-    module: GraphModule,
+    traced: GraphModule,
     example_inputs: Sequence[Any],
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = Options.parse(options)
+    module = _copy(traced)
     graph = module.graph
     weights = Weights(module, example_inputs)
 
     passes.rewrite(graph)
     _warn_of_gradients(graph)
-    replay = (
-        Replay(graph, weights, settings.graph_memory_mb * 2**20) if _can_replay(graph, settings) else None
-    )
+    if analysis.is_one_call(graph):
+        return traced.forward  # nothing to fuse, and eager has less overhead
+    can_replay = _can_replay(graph, settings)
+    replay = Replay(graph, traced.graph, weights, settings.graph_memory_mb * 2**20) if can_replay else None
     kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if replay else set())
     module.recompile()
 
@@ -112,5 +125,7 @@ def compile_graph(
         compiled: Any = compile_fx(module, list(example_inputs), config_patches=patches)
         built.result()
 
+    if replay:
+        replay.arguments.cut_signature(traced.graph)
     call = replay or weights.checked_call
     return lambda *args: call(compiled, args)

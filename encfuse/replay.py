@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from encfuse import analysis, capture
+from encfuse.arguments import Arguments
 from encfuse.ops.copy_inputs import span_bytes
 from encfuse.ops.lookahead import Lookahead
 from encfuse.passes.nodes import is_tensor, tensors_in, value
@@ -38,19 +39,25 @@ class _WeightSet:
 
 
 class Replay:
-    def __init__(self, graph: Graph, weights: Weights, memory_cap: float) -> None:
+    def __init__(self, graph: Graph, dynamos_graph: Graph, weights: Weights, memory_cap: float) -> None:
         self._weights = weights
         self._memory_cap = memory_cap
         placeholders = graph.find_nodes(op="placeholder")
         used = [index for index, node in enumerate(placeholders) if node.users and is_tensor(node)]
         self._input_indices = sorted(set(used) - set(weights.indices))
-        self._inputs = selector(self._input_indices)
-        self._numbers = selector([index for index, node in enumerate(placeholders) if not is_tensor(node)])
+        numbers = [index for index, node in enumerate(placeholders) if not is_tensor(node)]
         # Any one weight tells a model from its twin. Stale indices, unlike stale floats, could fault.
         integers = [index for index in weights.indices if not value(placeholders[index]).is_floating_point()]
-        self._telltales = selector(weights.indices[:1] + integers)
+        telltales = weights.indices[:1] + integers
+        self.arguments = Arguments(
+            dynamos_graph, [index for index in weights.indices if index not in telltales]
+        )
+        self._inputs, self._numbers, self._telltales = (
+            selector(self.arguments.positions(indices))
+            for indices in (self._input_indices, numbers, telltales)
+        )
 
-        inputs = value(self._inputs(placeholders))
+        inputs = value([placeholders[index] for index in self._input_indices])
         outputs = tensors_in(value(graph.output_node().args))
         self._device = outputs[0].device
         self._shapes_vary = any(tensor._has_symbolic_sizes_strides for tensor in inputs)
@@ -63,20 +70,21 @@ class Replay:
         self._guesses_well = True
         self._sightings: dict[int, int] = {}
 
-    def __call__(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def __call__(self, compiled: Callable[..., Any], passed: Sequence[Any]) -> Any:
         if torch._C._cuda_isCurrentStreamCapturing():
-            return self._weights.checked_call(compiled, args)
-        inputs = self._inputs(args)
-        key = self._numbers(args)
+            return self._weights.checked_call(compiled, self.arguments.complete(passed))
+        inputs = self._inputs(passed)
+        key = self._numbers(passed)
         if self._shapes_vary:
             key += tuple((tensor.shape, tensor.stride()) for tensor in inputs)
 
-        # Checking every weight takes a tenth of a small call, so launch first and check while the GPU works.
+        # Fetching and checking every weight is slow, so launch first and check while the GPU works.
         # The launch reads only memory that is still mapped, and a wrong guess is thrown away.
-        telltales = _addresses(self._telltales(args))
+        telltales = _addresses(self._telltales(passed))
         likely, frees, guess = self._likely.get(telltales), capture.device_frees(self._device), None
         if likely and likely.device_frees == frees and (graph := likely.pool.graphs.get(key)):
             guess = likely.pool.run(graph, inputs)
+        args = self.arguments.complete(passed)
         weights = self._weights.of(args)
         if not self._weights.are_as_traced(weights):
             return self._weights.checked_call(compiled, args)
@@ -136,7 +144,7 @@ class Replay:
             outputs = compiled(*args)
         try:
             with lookahead.active(capturing=True):
-                weights.pool.capture(key, call_with, self._inputs(args))
+                weights.pool.capture(key, call_with, [args[index] for index in self._input_indices])
         except RuntimeError as error:
             _log.warning("launching directly: a CUDA graph could not be captured: %s", error)
         return outputs

@@ -67,8 +67,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     report = Report()
 
     def backend(module: GraphModule, _inputs: Any) -> Callable[..., Any]:
-        graph = Graph()
-        graph.output(graph.graph_copy(module.graph, {}))
+        graph = analysis.copy_graph(module.graph)
         passes.rewrite(graph)
         report._add(graph)
         return module.forward

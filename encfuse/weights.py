@@ -14,9 +14,9 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.fx import Graph, GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter
 
-from encfuse.analysis import is_weight
+from encfuse.analysis import copy_graph, is_weight
 
 
 def selector(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -32,8 +32,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 def _unfused(module: GraphModule) -> Callable[..., Any]:
     """The graph as it is now, without Dynamo's notes on its nodes, which would keep the model alive."""
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph = copy_graph(module.graph)
     for node in graph.nodes:
         node.meta = {}
     has_attributes = any(node.op in ("get_attr", "call_module") for node in graph.nodes)

@@ -11,6 +11,7 @@ from encfuse.ops.mlp import mlp
 from encfuse.ops.parallel_linear import parallel_linear
 from encfuse.ops.patch_embed import patch_embed
 from encfuse.ops.patch_merge import patch_merge
+from encfuse.ops.pool_tokens import pool_tokens
 from encfuse.ops.qkv_heads import qkv_heads
 from encfuse.ops.quick_gelu import quick_gelu
 from encfuse.ops.sandwich_norm import sandwich_norm
@@ -28,6 +29,7 @@ __all__ = [
     "parallel_linear",
     "patch_embed",
     "patch_merge",
+    "pool_tokens",
     "qkv_heads",
     "quick_gelu",
     "sandwich_norm",

@@ -100,11 +100,7 @@ class Attention(Op[Tensor]):
         checks.operand("lower", self.lower, (), self.query)
         checks.operand("upper", self.upper, (), self.query)
         checks.one_of("empty_rows", self.empty_rows, EMPTY_ROWS)
-        if self.key_mask is not None:
-            if self.key_mask.dtype not in KEY_MASK_TYPES:
-                raise TypeError(f"`key_mask` must be one of {KEY_MASK_TYPES}, not {self.key_mask.dtype}")
-            checks.on_device("key_mask", self.key_mask, self.query)
-            checks.has_shape("key_mask", self.key_mask, (batch, keys))
+        checks.typed("key_mask", self.key_mask, (batch, keys), KEY_MASK_TYPES, self.query)
 
     def check_kernel(self) -> None:
         checks.kernel_dtype("query", self.query)

@@ -1,6 +1,7 @@
 """Choose attention's key blocks and its division of work, from a closed menu."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 from encfuse.ops.driver import (
@@ -45,12 +46,14 @@ def _key_blocks(head_size: int) -> tuple[int, ...]:
 def _tiling(block: int, head_size: int, few_tiles: bool, one_block: bool) -> Tiling:
     if few_tiles:
         return Tiling(block, 1 if one_block else _KEY_SPLITS, splits_keys=True)
-    return Tiling(block, 4 if head_size <= 80 else 3, splits_keys=False)
+    return Tiling(block, 4 if head_size <= 80 and not one_block else 3, splits_keys=False)
 
 
 def menu(head_size: int) -> list[Tiling]:
-    forms = ((True, True), (True, False), (False, False))
-    return [_tiling(block, head_size, *form) for block in _key_blocks(head_size) for form in forms]
+    forms = list(itertools.product((True, False), repeat=2))
+    return list(
+        dict.fromkeys(_tiling(block, head_size, *form) for block in _key_blocks(head_size) for form in forms)
+    )
 
 
 def plan_with(

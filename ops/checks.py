@@ -33,19 +33,22 @@ def on_device(name: str, tensor: Tensor, like: Tensor) -> None:
         raise ValueError(f"`{name}` must be on {like.device}, not on {tensor.device}")
 
 
-def has_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"`{name}` must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
-
-
 def operand(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
     """If the tensor is given, it has this shape, and the dtype and device of `like`."""
+    typed(name, tensor, shape, (like.dtype,), like)
+
+
+def typed(
+    name: str, tensor: Tensor | None, shape: Sequence[int], dtypes: Collection[torch.dtype], like: Tensor
+) -> None:
+    """If the tensor is given, it has this shape, one of these dtypes, and the device of `like`."""
     if tensor is None:
         return
-    if tensor.dtype != like.dtype:
-        raise TypeError(f"`{name}` must be {like.dtype}, not {tensor.dtype}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"`{name}` must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     on_device(name, tensor, like)
-    has_shape(name, tensor, shape)
+    if tensor.shape != shape:
+        raise ValueError(f"`{name}` must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
 
 
 def additive(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:

@@ -124,7 +124,7 @@ def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     wrapper.__doc__ = op.__doc__
 
     schema = torch.library.infer_schema(wrapper, mutates_args=(), op_name=op.name)
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op.overload = getattr(torch.ops.encfuse, op.name).default
     _LIBRARY.impl(op.name, functools.partial(_on_any_device, op), "CompositeExplicitAutograd")
     _LIBRARY.impl(op.name, functools.partial(_on_cuda, op), "CUDA")

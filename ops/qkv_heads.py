@@ -1,4 +1,5 @@
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -52,7 +53,12 @@ class QkvHeads(Op[list[Tensor]]):
 
     def check_kernel(self) -> None:
         product.check_kernel(self.inputs[0], self.weights[0])
-        checks.kernel_width("the head size of `cos`", self.cos.shape[-1], MAX_HEAD_SIZE)
+        checks.kernel_width(
+            "the head size of `cos`",
+            self.cos.shape[-1],
+            MAX_HEAD_SIZE,
+            multiple=math.lcm(8, 4 * self.segments),
+        )
 
     def _heads(self) -> tuple[int, int]:
         return self.weights[0].shape[0] // self.cos.shape[-1], self.cos.shape[-1]

@@ -1,3 +1,4 @@
+import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +20,18 @@ _WARP_ROWS = 16
 _MOST_WARPS = 10
 _WARPS_PER_MULTIPROCESSOR = 20  # leaves each thread 96 registers
 
+
+class _BiasSource(ctypes.Structure):
+    _fields_ = (("table", Pointer), ("index", Pointer), ("entries", Int), ("heads", Int))
+
+
+_GatherParams = parameters(bias=_BiasSource, gathered=Pointer, query_tiles=Int)
 _Params = parameters(
     operands=Pointer * 3,
     paddings=Pointer * 3,
     output=Pointer,
-    bias_table=Pointer,
-    bias_index=Pointer,
+    bias=_BiasSource,
+    gathered_bias=Pointer,
     head_scales=Pointer,
     token_bytes=Int * 3,
     heads=Divisor,
@@ -36,7 +43,6 @@ _Params = parameters(
     shift_across=Int,
     windows=Int,
     walkers=Int,
-    entries=Int,
     bias_is_ready=Int,
     scale=Float,
     mask_value=Float,
@@ -45,6 +51,9 @@ _Params = parameters(
 
 class _Plan(NamedTuple):
     kernel: Kernel
+    gather_kernel: Kernel
+    steps: int
+    warps: int
     slices: int
     blocks_per_sm: int
     shared_bytes: int
@@ -64,6 +73,9 @@ def _plan(dtype: torch.dtype, head_size: int, window: int, cosine: bool) -> _Pla
             type_name = instance("WindowAttention", dtype, head_size, window, warps, blocks, cosine)
             return _Plan(
                 Kernel("window_attention.cuh", type_name, _Params),
+                Kernel("window_attention.cuh", instance("GatherBias", dtype, window), _GatherParams),
+                steps,
+                warps,
                 ceil_div(steps, warps),
                 blocks,
                 shared_bytes,
@@ -167,7 +179,14 @@ class WindowAttention(Op[Tensor]):
         return 4 * self.query.shape[0] * self._windows().count * self.window**4 * self.query.shape[-1]
 
     def kernels(self) -> set[Kernel]:
-        return {self._plan().kernel}
+        return {self._plan().kernel, self._plan().gather_kernel}
+
+    def _gather(self, bias: _BiasSource) -> Tensor:
+        plan, query_tiles = self._plan(), self._plan().slices * self._plan().warps
+        gathered = self.query.new_empty(bias.heads * query_tiles * plan.steps, _WARP_ROWS**2)
+        params = _GatherParams(bias, gathered.data_ptr(), query_tiles)
+        driver.launch(plan.gather_kernel, params, gathered.device, len(gathered))
+        return gathered
 
     def launch(self, outputs: Tensor) -> None:
         plan, windows, device = self._plan(), self._windows(), outputs.device
@@ -177,10 +196,15 @@ class WindowAttention(Op[Tensor]):
         table, index, head_scales = dense(self.bias_table), dense(self.bias_index), dense(self.head_scales)
         count, blocks_per_walker = len(outputs) * windows.count, table.shape[1] * plan.slices
         walkers = min(max(driver.multiprocessors(device) * plan.blocks_per_sm // blocks_per_walker, 1), count)
+        bias = _BiasSource(table.data_ptr(), index.data_ptr(), *table.shape)
+        # Blocks with one window each have time to gather while the projections still run.
+        gathered = None if walkers == count else self._gather(bias)
         params = _Params(
             tuple(map(driver.address, operands)),
             tuple(map(driver.address, paddings)),
-            *map(driver.address, (outputs, table, index, head_scales)),
+            outputs.data_ptr(),
+            bias,
+            *map(driver.address, (gathered, head_scales)),
             token_bytes=tuple(x.stride(0) * x.element_size() for x in operands),
             heads=divisor(table.shape[1]),
             windows_across=divisor(windows.across),
@@ -191,9 +215,7 @@ class WindowAttention(Op[Tensor]):
             shift_across=self.shift[1],
             windows=count,
             walkers=walkers,
-            entries=len(table),
-            # A block with many windows does better to start its loads first.
-            bias_is_ready=walkers == count and lookahead.are_ready(table, index),
+            bias_is_ready=gathered is None and lookahead.are_ready(table, index),
             scale=self._scale(),
             mask_value=self.mask_value,
         )

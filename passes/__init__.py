@@ -19,6 +19,7 @@ from encfuse.passes import (
     parallel_linear,
     patch_embed,
     patch_merge,
+    pool_tokens,
     qkv_heads,
     residual,
     rms_norm,
@@ -43,6 +44,7 @@ RULES: tuple[Rule, ...] = (
     masked_softmax.recognise_masked_softmax,
     patch_embed.recognise_patch_embed,
     patch_merge.recognise_patch_merge,
+    pool_tokens.recognise_pooling,
     # Fuse.
     patch_embed.fuse_class_token,
     patch_embed.fuse_positions,

@@ -11,7 +11,7 @@ from torch.fx import Node
 from encfuse.ops.masked_softmax import MaskedSoftmax
 from encfuse.passes.nodes import axis, constant, is_tensor, read_once, same_sizes, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import either_order, match
+from encfuse.passes.spellings import beneath_widening, either_order, match
 
 
 @dataclass
@@ -43,23 +43,14 @@ def _terms(node: Node) -> list[Node]:
     return [node]
 
 
-def _beneath_widening(node: Node) -> Node:
-    call = match(node, "to", "float")
-    widens = call and value(node).dtype == torch.float32 and value(node).device == value(call.input).device
-    return call.input if call and widens and read_once(node) else node
-
-
 def softmax_input(node: Any) -> Node | None:
     """The input of a softmax over the last dimension, which may be computed in fp32 and cast back."""
     cast = match(node, "to")
     call = match(cast.input if cast and read_once(cast.input) else node, "softmax")
     if not call or axis(call.dim, call.input) != -1 or value(node).device != value(call.node).device:
         return None
-    return (
-        _beneath_widening(call.input)
-        if value(call.node).dtype in (value(node).dtype, torch.float32)
-        else None
-    )
+    logits: Node = beneath_widening(call.input) if read_once(call.input) else call.input
+    return logits if value(call.node).dtype in (value(node).dtype, torch.float32) else None
 
 
 def match_softmax(node: Any) -> Softmax | None:

@@ -2,19 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from encfuse.ops.layer_norm import LayerNorm
 from encfuse.passes.nodes import axis, constant, is_tensor, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import either_order, match, match_op
-
-
-def _narrow(node: Any) -> Any:
-    call = match(node, "float", "to")
-    widens = call and value(node).dtype == torch.float32 and value(node).device == value(call.input).device
-    return call.input if call and widens else node
+from encfuse.passes.spellings import beneath_widening, either_order, match, match_op
 
 
 def _epsilon(factor: Any, x: Node) -> float | None:
@@ -24,7 +17,12 @@ def _epsilon(factor: Any, x: Node) -> float | None:
     for term, eps in either_order(total) if total else ():
         mean = match(term, "mean")
         square = mean and mean.keepdim is True and mean.dtype is None and match(mean.input, "pow", "square")
-        if mean and square and axis(mean.dim, mean.input) == -1 and _narrow(square.input) is _narrow(x):
+        if (
+            mean
+            and square
+            and axis(mean.dim, mean.input) == -1
+            and beneath_widening(square.input) is beneath_widening(x)
+        ):
             return constant(eps) if square.name == "square" or constant(square.other) == 2 else None
     return None
 
@@ -34,7 +32,7 @@ def _match_unweighted(node: Any) -> tuple[Node, float] | None:
     call = match(cast.input if cast else node, "mul")
     for x, factor in either_order(call) if call else ():
         if is_tensor(x) and (eps := _epsilon(factor, x)) is not None:
-            return _narrow(x), eps
+            return beneath_widening(x), eps
     return None
 
 
@@ -48,9 +46,9 @@ def _match(node: Node) -> tuple[Node, float, Node | None] | None:
         if not is_tensor(weight) or value(weight).dim() != 1:
             continue
         if (made := match_op(normed, LayerNorm)) and not made["centred"] and made["weight"] is None:
-            return made["input"], made["eps"], _narrow(weight)
+            return made["input"], made["eps"], beneath_widening(weight)
         if found := _match_unweighted(normed):
-            return *found, _narrow(weight)
+            return *found, beneath_widening(weight)
     found = _match_unweighted(node)
     return (*found, None) if found else None
 

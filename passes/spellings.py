@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from encfuse.ops.op import OPS, Op
-from encfuse.passes.nodes import FROZEN
+from encfuse.passes.nodes import FROZEN, value
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ for _unary in ("sigmoid", "tanh", "erf", "neg", "rsqrt", "square", "item", "floa
 _spell("clamp", "input", "clip", torch.clip, min=None, max=None)
 _spell("mean", "input dim", keepdim=False, dtype=None)
 _spell("rms_norm", "input normalized_shape", weight=None, eps=None)
+_spell("one_hot", "input num_classes")
+_spell("masked_fill", "input mask value")
 _spell("gelu", "input", approximate="none")
 _spell("relu", "input", inplace=False)
 _spell("silu", "input", inplace=False)
@@ -169,6 +171,13 @@ def spelling_name(node: Node) -> str | None:
 
 def either_order(call: SimpleNamespace) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     return (call.input, call.other), (call.other, call.input)
+
+
+def beneath_widening(node: Any) -> Any:
+    """A value before its cast to fp32, if it has one."""
+    call = match(node, "float", "to")
+    widens = call and value(node).dtype == torch.float32 and value(node).device == value(call.input).device
+    return call.input if call and widens else node
 
 
 def beneath_layout(node: Any) -> Any:

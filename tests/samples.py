@@ -16,6 +16,7 @@ from encfuse.ops.mlp import Mlp
 from encfuse.ops.parallel_linear import ParallelLinear
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.ops.patch_merge import PatchMerge
+from encfuse.ops.pool_tokens import PoolTokens
 from encfuse.ops.qkv_heads import QkvHeads
 from encfuse.ops.quick_gelu import QuickGelu
 from encfuse.ops.sandwich_norm import SandwichNorm
@@ -249,6 +250,13 @@ SMALL = {
     "geglu-ragged": (BF16, lambda r: Geglu(r(106, 70).T, "none")),
     "geglu-fp32": (F32, lambda r: Geglu(r(67, 128, scale=2.0))),
     "geglu-empty": (F32, lambda r: Geglu(r(3, 0))),
+    "pool_tokens-ragged": (
+        BF16,
+        lambda r: PoolTokens(
+            r(3, 700, 264), torch.randint(37, (3, 700), device=r.device), 40, 0.1, r(3, 700) > 1
+        ),
+    ),
+    "pool_tokens-empty": (F16, lambda r: PoolTokens(r(0, 9, 8), r(0, 9).long(), 1)),
     "quick_gelu-fp16": (F16, lambda r: QuickGelu(r(65, 333, scale=3.0))),
     "quick_gelu-strided": (BF16, lambda r: QuickGelu(r(101, 64, scale=3.0).T)),
     "quick_gelu-fp32": (F32, lambda r: QuickGelu(r(67, 129, scale=3.0))),

@@ -27,6 +27,7 @@ def test_every_layer_is_matched_and_gives_the_same_answer(tower):
     report = encfuse.explain(model, **inputs)
     assert report.ops["qkv_heads"] == report.ops["attention"] == report.ops["gated_linear"] == LAYERS
     assert report.ops["sandwich_norm"] + report.ops["layer_norm"] == 2 * LAYERS + 1
+    assert report.ops["pool_tokens"] == 1
     assert report.coverage >= 0.99 and not [left for left in report.unfused if ".layers." in left.module]
     assert not report.not_replayed
     check(rewritten(model), model, **inputs)

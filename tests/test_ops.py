@@ -87,7 +87,11 @@ BAD_CALLS = {
     "`input` must be a floating-point": lambda r: ops.layer_norm(r(4, 8).long()),
     "`query` must have shape": lambda r: ops.attention(r(2, 5, 32), r(2, 5, 32), r(2, 5, 32)),
     "`value` must have shape": lambda r: ops.attention(r(1, 2, 5, 32), r(1, 2, 5, 32), r(1, 2, 6, 32)),
-    "`key_mask` must be one of": lambda r: ops.attention(*r(3, 1, 2, 5, 32), key_mask=r(1, 5)),
+    "`key_mask` must be torch.bool or": lambda r: ops.attention(*r(3, 1, 2, 5, 32), key_mask=r(1, 5)),
+    "last dimension of `input` must be even": lambda r: ops.geglu(r(4, 5)),
+    "`shift` must be two": lambda r: ops.window_attention(
+        *r(3, 1, 4, 8), r(9, 1), r(16).long(), 2, 2, 2, (2, 0)
+    ),
     "`mask` must broadcast": lambda r: ops.masked_softmax(r(4, 5), r(4, 6)),
     "`pixels` of shape": lambda r: ops.patch_embed(r(1, 1, 32, 32), r(8, 3, 16, 16)),
     "`positions` must have shape": lambda r: ops.patch_embed(

@@ -49,12 +49,12 @@ def test_text_layer():
     assert_expected_inline(
         "\n".join(calls),
         """\
-layer_norm(input, weight, bias, eps)
-parallel_linear(input, weights, biases)
-attention(query, key, value, scale, causal, key_mask, empty_rows)
-linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)
-linear(input, weight, bias, activation)
-linear_norm(input, weight, bias, residual, norm_weight, norm_bias, eps)""",
+layer_norm(input, weight, bias, centred)
+parallel_linear(input)
+attention(query, key, value, causal, key_mask)
+linear_norm(input, weight, bias, residual, norm_weight, norm_bias)
+linear(input, weight, bias)
+linear_norm(input, weight, bias, residual, norm_weight, norm_bias)""",
     )
 
 

@@ -1,0 +1,31 @@
+"""`((one_hot(index) / n).mT @ x.masked_fill(padding, 0).float()).to(x.dtype)` -> `pool_tokens(x, index)`."""
+
+from torch.fx import Node
+
+from encfuse.ops.pool_tokens import PoolTokens
+from encfuse.passes.nodes import axis, constant, is_tensor, value
+from encfuse.passes.rewriter import Rewriter
+from encfuse.passes.spellings import beneath_widening, match
+
+
+def recognise_pooling(node: Node, rewriter: Rewriter) -> None:
+    cast = match(node, "to")
+    product = cast and match(cast.input, "matmul")
+    swap = product and match(product.input, "transpose")
+    if not (product and swap and {axis(swap.dim0, swap.input), axis(swap.dim1, swap.input)} == {-1, -2}):
+        return
+    average = match(swap.input, "div")
+    count = average and constant(average.other)
+    one_hot = average and match(beneath_widening(average.input), "one_hot")
+    if not (one_hot and count) or value(node).device != value(product.node).device:
+        return
+
+    tokens, ignored = beneath_widening(product.other), None
+    fill = match(tokens, "masked_fill")
+    column = (
+        fill and not is_tensor(fill.value) and constant(fill.value) == 0 and match(fill.mask, "unsqueeze")
+    )
+    if fill and column and axis(column.dim, fill.mask) == -1:
+        tokens, ignored = fill.input, column.input
+    arguments = {"index": one_hot.input, "pools": one_hot.num_classes, "scale": 1 / count, "ignored": ignored}
+    rewriter.replace(node, rewriter.emit(PoolTokens, input=tokens, **arguments))
