@@ -24,7 +24,7 @@ from encfuse.testing import worst_row_error
 
 Call = Callable[[], Any]
 _TIMED_SECONDS = 0.6  # the card is limited by power, and takes a while to settle
-_CHECKED_BATCH = 8
+_CHECKED_PARTS = 4  # of the batch, so that the wide model's memory stays small
 
 
 def _compiled(**settings: Any) -> Callable[[torch.nn.Module, Inputs], Call]:
@@ -105,7 +105,7 @@ def _errors(outputs: Any, name: str) -> list[float]:
 
     model.to(wide)
     inputs = {key: x.to(wide) if x.is_floating_point() else x for key, x in inputs.items()}
-    chunks = zip(*(x.split(_CHECKED_BATCH) for x in inputs.values()), strict=True)
+    chunks = zip(*(x.split(-(-len(x) // _CHECKED_PARTS)) for x in inputs.values()), strict=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         parts = [tensors_in(model(**dict(zip(inputs, chunk, strict=True)))) for chunk in chunks]
     exact = map(torch.cat, zip(*parts, strict=True))
@@ -137,7 +137,8 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
         gc.collect()
         torch.cuda.empty_cache()
         print("ready", file=report, flush=True)
-        sys.stdin.readline()
+        if not sys.stdin.readline():
+            return
 
         torch.cuda.reset_peak_memory_stats()
         median_ms(call, _TIMED_SECONDS / 3)
@@ -147,7 +148,6 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
             figures["kernels"] = kernel_times(call)
 
     print(json.dumps(figures), file=report, flush=True)
-    sys.stdin.read()  # to exit now would disturb the next contender's timing
 
 
 if __name__ == "__main__":

@@ -1,89 +1,23 @@
 """Time eager, the peers and encfuse side by side: `python -m benchmarks.run [ROW ...]`."""
 
 import argparse
-import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
 from benchmarks.contender import CONTENDERS
 from benchmarks.rows import ROWS
+from benchmarks.workers import Figures, side_by_side, start_up
 from encfuse.testing import ERROR_RATIO
 
 PEERS = ["eager-graph", "reduce-overhead", "frozen-cudnn", "frozen-efficient", "frozen-autotune"]
-Figures = dict[str, Any]
-
-
-class Worker:
-    def __init__(self, row: str, contender: str, kernels: bool = False, **environment: str) -> None:
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.contender", row, contender, *["--kernels"] * kernels],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            env=os.environ | environment,
-        )
-
-    def wait_until_compiled(self) -> "Worker":
-        assert self._process.stdout
-        self._process.stdout.readline()
-        return self
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-
-    def measure(self) -> Figures:
-        assert self._process.stdin and self._process.stdout
-        if self._process.poll() is None:
-            print(file=self._process.stdin, flush=True)
-        line = self._process.stdout.readline()
-
-        with self._log:
-            self._log.seek(0)
-            return dict(json.loads(line)) if line else {"failed": self._log.read()[-2000:]}
-
-
-def side_by_side(pairs: list[tuple[str, str]], jobs: int, kernels: bool) -> dict[str, dict[str, Figures]]:
-    """Processes compile together, and are then timed one at a time."""
-    results: dict[str, dict[str, Figures]] = {}
-    for first in range(0, len(pairs), jobs):
-        wave = pairs[first : first + jobs]
-        workers = [
-            Worker(*pair, kernels, TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1") for pair in wave
-        ]
-        for worker in workers:
-            worker.wait_until_compiled()
-        for (row, contender), worker in zip(wave, workers, strict=True):
-            results.setdefault(row, {})[contender] = figures = worker.measure()
-            print_figures(row, contender, figures)
-        for worker in workers:
-            worker.close()
-    return results
-
-
-def start_up(row: str) -> Figures:
-    """The first call's time less Dynamo's own trace, with empty caches and in a later process."""
-    with tempfile.TemporaryDirectory() as folder:
-        names = ("ENCFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-        caches = {name: f"{folder}/{name}" for name in names}
-        times = []
-        for contender in ("trace-only", "encfuse", "encfuse"):
-            worker = Worker(row, contender, False, **caches).wait_until_compiled()
-            times.append(worker.measure()["first_call_s"])
-            worker.close()
-    trace, cold, warm = times
-    return {"trace_s": trace, "cold_s": cold - trace, "warm_s": warm - trace}
 
 
 def print_figures(row: str, contender: str, figures: Figures) -> None:
@@ -126,51 +60,59 @@ def summarise(results: dict[str, dict[str, Figures]]) -> bool:
     return all_right
 
 
+def _pairs(requests: list[str], contenders: list[str]) -> list[tuple[str, str]]:
+    split = (request.partition(":") for request in requests)
+    return [(row, name) for row, _, names in split for name in (names.split(",") if names else contenders)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW[:CONTENDER,...]", help=f"{', '.join(ROWS)}; all by default"
+    )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["eager", *PEERS, "encfuse"])
     parser.add_argument("--kernels", action="store_true", help="also print the time in each kernel")
     parser.add_argument(
         "--start-up", nargs="+", choices=ROWS, default=[], metavar="ROW", help="time a first call"
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile at once")
+    parser.add_argument("--time-limit", type=float, default=math.inf, metavar="SECONDS", help="for the rows")
     parser.add_argument("--commit", help="the commit to record, where there is no git checkout")
     parser.add_argument("--output", type=Path, help="by default benchmarks/results/<commit>.json")
     options = parser.parse_args()
-    if unknown := set(options.rows) - ROWS.keys():
-        parser.error(f"no such row: {', '.join(unknown)}")
+    pairs = _pairs(options.rows or list(ROWS), options.contenders)
+    for row, contender in pairs:
+        if row not in ROWS or contender not in CONTENDERS:
+            parser.error(f"no such row or contender: {row}:{contender}")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU")
+
     commit = (
         options.commit
         or subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
     )
-
-    results = side_by_side(
-        [(row, name) for name, row in itertools.product(options.contenders, options.rows or ROWS)],
-        options.jobs,
-        options.kernels,
-    )
-    start_ups = {row: start_up(row) for row in options.start_up}
-    record = {
-        "commit": commit,
-        "card": torch.cuda.get_device_name(),
-        "versions": {
-            "torch": torch.__version__,
-            "transformers": transformers.__version__,
-            "cuda": torch.version.cuda,
-        },
-        "rows": results,
-        "start_up": start_ups,
+    results: dict[str, dict[str, Figures]] = {row: {} for row in ROWS if row in dict(pairs)}
+    start_ups: dict[str, Figures] = {}
+    versions = {
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+        "cuda": torch.version.cuda,
     }
+    record = {"commit": commit, "card": torch.cuda.get_device_name(), "versions": versions}
     output = options.output or Path(__file__).parent / "results" / f"{commit}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(json.dumps(record, indent=1) + "\n")
-    all_right = summarise(results)
-    for row, times in start_ups.items():
+
+    def save() -> None:
+        output.write_text(json.dumps(record | {"rows": results, "start_up": start_ups}, indent=1) + "\n")
+
+    for row in options.start_up:
+        start_ups[row] = times = start_up(row)
         print(f"Start-up of {row}: {times['cold_s']:.1f} s with empty caches, {times['warm_s']:.1f} s later")
-    if not all_right:
+    for row, contender, figures in side_by_side(pairs, options.jobs, options.kernels, options.time_limit):
+        results[row][contender] = figures
+        print_figures(row, contender, figures)
+        save()
+    if not summarise(results):
         sys.exit("encfuse failed, or did not give the same answer")
 
 

@@ -74,10 +74,9 @@ ENCFUSE_DEVICE float2 unpack(uint32_t bits) {
   }
 }
 
-// Eight neighbouring elements: the unit of every global access that can be aligned.
-template <class T>
+// Neighbouring elements: the unit of every global access that can be aligned.
+template <class T, int kSize = 8>
 struct Vector {
-  static constexpr int kSize = 8;
   static constexpr int kWords = kSize * sizeof(T) / 4;
   uint32_t words[kWords];
 
@@ -137,6 +136,7 @@ struct Vector {
   }
 
   ENCFUSE_DEVICE float sum() const {
+    static_assert(kSize == 8);
     const Vector& x = *this;
     return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
   }

@@ -19,6 +19,9 @@ struct Elementwise {
   using Params = ElementwiseParams;
   static constexpr int kThreads = 256, kBlocksPerSm = 1;
 
+  static constexpr int kSize = 16 / sizeof(T);
+  using Run = Vector<T, kSize>;
+
   static ENCFUSE_DEVICE void run(const Params& p) {
     const T* input = static_cast<const T*>(p.input);
     T* output = static_cast<T*>(p.output);
@@ -26,16 +29,17 @@ struct Elementwise {
     auto result = [](float value, float gate) {
       return kGated ? value * activate<kActivation, T>(gate) : activate<kActivation, T>(value);
     };
-    const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * 8, to_gates = kGated ? p.width : 0;
+    const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kSize,
+                  to_gates = kGated ? p.width : 0;
     const T* start = values(first);
     let_successor_start();
     wait_for_predecessor();
-    if (first + 8 <= p.size && to_gates % 8 == 0) {
-      const auto value = Vector<T>::load(start), gate = Vector<T>::load(start + to_gates);
-      Vector<T>::of([&](int i) { return result(value[i], gate[i]); }).store(output + first);
+    if (first + kSize <= p.size && to_gates % kSize == 0) {
+      const auto value = Run::load(start), gate = Run::load(start + to_gates);
+      Run::of([&](int i) { return result(value[i], gate[i]); }).store(output + first);
     } else {
 #pragma unroll 1
-      for (int64_t i = first; i < min(first + 8, p.size); ++i)
+      for (int64_t i = first; i < min(first + kSize, p.size); ++i)
         output[i] = T(result(*values(i), values(i)[to_gates]));
     }
   }

@@ -9,7 +9,7 @@ from encfuse.ops import driver
 from encfuse.ops.kernel import Kernel, Long, Pointer, instance, parameters
 from encfuse.ops.layout import ceil_div, dense
 
-_ELEMENTS_PER_BLOCK = 256 * 8
+_BYTES_PER_BLOCK = 256 * 16
 _Params = parameters(input=Pointer, output=Pointer, size=Long, width=Long)
 
 
@@ -23,5 +23,5 @@ def kernel(dtype: torch.dtype, activation: str, gated: bool) -> Kernel:
 def launch(input: Tensor, output: Tensor, activation: str, gated: bool) -> None:
     input = dense(input)
     params = _Params(input.data_ptr(), output.data_ptr(), output.numel(), output.shape[-1] if gated else 0)
-    blocks = ceil_div(output.numel(), _ELEMENTS_PER_BLOCK)
+    blocks = ceil_div(output.nbytes, _BYTES_PER_BLOCK)
     driver.launch(kernel(input.dtype, activation, gated=gated), params, input.device, blocks)

@@ -1,0 +1,85 @@
+"""Run contenders in processes of their own: many compile at once, and each is timed alone."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, cast
+
+Figures = dict[str, Any]
+
+
+class Worker:
+    def __init__(self, row: str, contender: str, kernels: bool = False, **environment: str) -> None:
+        self.row, self.contender = row, contender
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.contender", row, contender, *["--kernels"] * kernels],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=os.environ | environment,
+            start_new_session=True,
+        )
+        self._input, self._output = cast(IO[str], self._process.stdin), cast(IO[str], self._process.stdout)
+
+    def fileno(self) -> int:
+        """Readable once the contender has compiled, or has failed to."""
+        return self._output.fileno()
+
+    def signal(self, number: int) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, number)
+
+    def measure(self) -> Figures:
+        self.signal(signal.SIGCONT)
+        if self._output.readline():
+            print(file=self._input, flush=True)
+        line = self._output.readline()
+        self.signal(signal.SIGKILL)
+        self._process.wait()
+        with self._log:
+            self._log.seek(0)
+            return dict(json.loads(line)) if line else {"failed": self._log.read()[-2000:]}
+
+
+def side_by_side(
+    pairs: Sequence[tuple[str, str]], jobs: int, kernels: bool, time_limit: float
+) -> Iterator[tuple[str, str, Figures]]:
+    waiting, running, deadline = list(pairs), list[Worker](), time.monotonic() + time_limit
+    try:
+        while (waiting or running) and time.monotonic() < deadline:
+            while waiting and len(running) < jobs:
+                running.append(
+                    Worker(*waiting.pop(0), kernels, TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+                )
+            for ready in select.select(running, [], [], 1)[0]:
+                running.remove(ready)
+                for other in running:
+                    other.signal(signal.SIGSTOP)
+                yield ready.row, ready.contender, ready.measure()
+            for other in running:
+                other.signal(signal.SIGCONT)
+    finally:
+        for worker in running:
+            worker.signal(signal.SIGKILL)
+    for row, contender in [(worker.row, worker.contender) for worker in running] + waiting:
+        yield row, contender, {"failed": "out of time"}
+
+
+def start_up(row: str) -> Figures:
+    """The first call's time less Dynamo's own trace, with empty caches and in a later process."""
+    with tempfile.TemporaryDirectory() as folder:
+        names = ("ENCFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        caches = {name: f"{folder}/{name}" for name in names}
+        trace, cold, warm = (
+            Worker(row, contender, False, **caches).measure()["first_call_s"]
+            for contender in ("trace-only", "encfuse", "encfuse")
+        )
+    return {"trace_s": trace, "cold_s": cold - trace, "warm_s": warm - trace}
