@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint sanitize benchmark
 
 demo: $(VENV)/installed
 	"$(BIN)/python" examples/demo.py
@@ -16,6 +16,11 @@ lint: $(VENV)/installed
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/clang-format" --dry-run --Werror csrc/*.cuh
+
+# Without PyTorch's cache, every tensor has bounds of its own. cuda-bindings probes the driver with failing calls.
+sanitize: $(VENV)/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		--kernel-name kns=encfuse "$(BIN)/python" tests/samples.py
 
 benchmark: $(VENV)/installed
 	"$(BIN)/python" -m benchmarks.run

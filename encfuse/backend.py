@@ -1,20 +1,15 @@
 """The `torch.compile` backend."""
 
 import functools
-import hashlib
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import torch
-from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule
 
-from encfuse import analysis, passes
+from encfuse import analysis, inductor, passes
 from encfuse.ops import build, copy_inputs, driver
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import OPS
@@ -28,30 +23,17 @@ from encfuse.weights import Weights
 _log = logging.getLogger("encfuse")
 
 _FEWEST_NODES_REPLAYED = 10  # Inductor makes a kernel or two of fewer, which launch quicker than a replay
-_INDUCTOR_SETTINGS = {
-    "triton.cudagraphs": False,  # they overwrite earlier outputs
-    "freezing": False,  # it ignores later changes to the weights
-    "size_asserts": False,  # `Weights` checks the same in one call
-    "alignment_asserts": False,
-}
 
 
-@functools.cache
-def _source_digest() -> str:
-    """Inductor's caches hold the layouts that our ops promised, so a change to the ops must miss them."""
-    sources = sorted((Path(__file__).parent / "ops").glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-def _copy(module: GraphModule) -> GraphModule:
-    """Dynamo's record of the real inputs stays behind, so that they can be freed."""
-    copy = GraphModule(module, analysis.copy_graph(module.graph))
-    copy.meta.update(module.meta)
-    vars(copy).update({name: note for name, note in vars(module).items() if name not in vars(copy)})
-    for old, new in zip(*(x.graph.find_nodes(op="placeholder") for x in (module, copy)), strict=True):
+def _module_for(graph: Graph, traced: GraphModule) -> GraphModule:
+    """With Dynamo's notes, but not its record of the real inputs, which would keep them alive."""
+    module = GraphModule(traced, graph)
+    module.meta.update(traced.meta)
+    vars(module).update({name: note for name, note in vars(traced).items() if name not in vars(module)})
+    for old, new in zip(*(x.find_nodes(op="placeholder") for x in (traced.graph, graph)), strict=True):
         new.meta.pop("grapharg", None)
         new._dynamo_source = getattr(old, "_dynamo_source", None)
-    return copy
+    return module
 
 
 def _warn_of_gradients(graph: Graph) -> None:
@@ -104,25 +86,19 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = Options.parse(options)
-    module = _copy(traced)
-    graph = module.graph
-    weights = Weights(module, example_inputs)
-
+    graph = analysis.copy_graph(traced.graph)
     passes.rewrite(graph)
     _warn_of_gradients(graph)
     if analysis.is_one_call(graph):
         return traced.forward  # nothing to fuse, and eager has less overhead
+    weights = Weights(traced, example_inputs)
     can_replay = _can_replay(graph, settings)
     replay = Replay(graph, traced.graph, weights, settings.graph_memory_mb * 2**20) if can_replay else None
     kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if replay else set())
-    module.recompile()
 
-    cache_tag = torch.compiler.config.cache_key_tag + _source_digest()
-    tagged = torch.compiler.config.patch(cache_key_tag=cache_tag)  # type: ignore[attr-defined]
-    with ThreadPoolExecutor(1) as builder, tagged:
+    with ThreadPoolExecutor(1) as builder:
         built = builder.submit(build.build, kernels)
-        patches = {**list_mode_options(mode or "default"), **_INDUCTOR_SETTINGS}
-        compiled: Any = compile_fx(module, list(example_inputs), config_patches=patches)
+        compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode)
         built.result()
 
     if replay:

@@ -69,6 +69,7 @@ RULES: tuple[Rule, ...] = (
 def rewrite(graph: Graph) -> None:
     sizes.fix_image_sizes(graph)
     sizes.fold_sizes(graph)
+    tidy.drop_idle_dropout(graph)
     in_place.make_functional(graph)
     freeze.freeze(graph)
     rewriter = Rewriter(graph)

@@ -1,10 +1,24 @@
 """Drop what does nothing: dropout in evaluation, and casts, copies and reshapes that return their input."""
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, value
+from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, tensors_in, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import VIEWS, match
+
+
+def drop_idle_dropout(graph: Graph) -> None:
+    """It returns its input, but its example value is a copy. So it goes before the search for writes."""
+    copies: set[int] = set()
+    for node in list(graph.nodes):
+        call = match(node, "dropout")
+        if call and (call.training is False or constant(call.p) == 0):
+            if storage(value(node)) != storage(value(call.input)):
+                copies.add(storage(value(node)))
+            node.replace_all_uses_with(call.input)
+            graph.erase_node(node)
+        elif node.op.startswith("call") and copies.intersection(map(storage, tensors_in(value(node)))):
+            node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))
 
 
 def drop_unread(node: Node, rewriter: Rewriter) -> None:
@@ -14,11 +28,7 @@ def drop_unread(node: Node, rewriter: Rewriter) -> None:
 
 
 def drop_identity(node: Node, rewriter: Rewriter) -> None:
-    if call := match(node, "dropout"):
-        if call.training is False or constant(call.p) == 0:
-            node.replace_all_uses_with(call.input)
-            rewriter.erase(node)
-    elif (call := match(node, "to", "float", "bool", "contiguous", "reshape", "expand")) and is_tensor(node):
+    if (call := match(node, "to", "float", "bool", "contiguous", "reshape", "expand")) and is_tensor(node):
         before, after = value(call.input), value(node)
         returned = any(reader.op == "output" for reader in node.users)
         is_same = (

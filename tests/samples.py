@@ -346,3 +346,11 @@ def assert_matches_reference(call):
     results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
     for actual, plain, exact in zip(*map(tensors_in, results), strict=True):
         assert worst_row_error(actual, exact) <= ERROR_RATIO * worst_row_error(plain, exact) < 0.5
+
+
+if __name__ == "__main__":
+    for name in ALL:
+        call = sample(name, "cuda")
+        call.overload(*arguments(call))
+    torch.cuda.synchronize()
+    print(f"ran {len(ALL)} calls")

@@ -10,6 +10,7 @@ from models import build, check, compiled, images, prepare, text
 from torch import nn
 
 import encfuse
+import encfuse.backend
 from encfuse.arguments import Arguments
 
 ROOT = Path(__file__).parent.parent
@@ -81,6 +82,27 @@ def test_deferred_weights_are_those_of_the_moment():
     model[2].weight = nn.Parameter(model[2].weight * 2)
     assert torch.equal(fast(x), model(x))
     assert seen == [2, 2]
+
+
+@torch.library.custom_op("encfuse_tests::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+double.register_fake(torch.empty_like)
+
+
+def test_custom_op_after_a_long_chain_of_ours(monkeypatch):
+    monkeypatch.setattr(encfuse.backend, "_bind_ops", lambda _: set())  # keep the ops opaque, as on a GPU
+    weight = torch.randn(16, 16).half() / 100
+
+    def chain(x):
+        for _ in range(60):
+            x = x + torch.nn.functional.linear(x, weight)
+        return double(x)
+
+    x = torch.randn(4, 16).half()
+    assert torch.equal(compiled(chain)(x), chain(x))
 
 
 def test_inference_mode(device):

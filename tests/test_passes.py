@@ -118,6 +118,12 @@ def weight_is_overwritten_between_projections(x, w, b):
     return first, F.linear(x, other, b)
 
 
+def input_is_written_through_dropout(x, w, b):
+    y = F.linear(x, w, b)
+    F.dropout(x, training=False).mul_(2)
+    return y + x
+
+
 LINEAR_CASES = {
     "residual": (lambda x, w, b: x + F.linear(x, w, b), {"linear": 1}, []),
     "scaled residual": (lambda x, w, b: torch.add(x, F.linear(x, w, b), alpha=2), {"linear": 1}, ["add"]),
@@ -133,6 +139,7 @@ LINEAR_CASES = {
     "in place": (added_in_place, {"linear": 1}, ["add"]),
     "in place behind a view": (added_in_place_behind_a_view, {}, ["linear", "add_"]),
     "operand overwritten": (operand_is_overwritten, {}, ["linear", "mul_", "add"]),
+    "written through dropout": (input_is_written_through_dropout, {}, ["linear", "mul_", "add"]),
     "weight overwritten": (
         weight_is_overwritten_between_projections,
         {"linear": 1},

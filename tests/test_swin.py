@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +8,7 @@ from models import check, compiled, images, prepare, profiled_kernels, rewritten
 from torch import nn
 
 import encfuse
+from encfuse.testing import assert_same_answer
 
 BLOCKS = 4
 VARIANTS = {
@@ -128,6 +131,7 @@ def test_packed_projection_and_near_misses(near_miss):
     [
         *((name, (250, 330)) for name in VARIANTS),
         ("sdpa", (112, 112)),
+        ("sdpa", (56, 56)),
         ("sdpa", (56, 140)),
         ("backbone", (20, 40)),
     ],
@@ -136,6 +140,19 @@ def test_same_answer(variant, size, launched):
     model = build(variant, "cuda")
     check(compiled(model), model, **pixels(model, 3, size))
     assert sum("WindowAttention" in kernel.name for kernel in launched) >= BLOCKS
+
+
+@gpu
+def test_always_partition(launched):
+    model = build("sdpa", "cuda")
+    inputs = pixels(model, 2, (20, 44))
+
+    def call(m):
+        embedded, size = m.embeddings(inputs["pixel_values"].to(m.dtype))
+        return m.encoder(embedded, size, always_partition=True).last_hidden_state
+
+    assert_same_answer(compiled(call)(model), call(model), call(copy.deepcopy(model).float()))
+    assert sum("WindowAttention" in kernel.name for kernel in launched) == BLOCKS
 
 
 @gpu
