@@ -17,7 +17,7 @@ lint: $(VENV)/installed
 	"$(BIN)/mypy"
 	"$(BIN)/clang-format" --dry-run --Werror csrc/*.cuh
 
-# Without PyTorch's cache, every tensor has bounds of its own. cuda-bindings probes the driver with failing calls.
+# Without PyTorch's cache each tensor has its own bounds. cuda-bindings probes the driver with failing calls.
 sanitize: $(VENV)/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 		--kernel-name kns=encfuse "$(BIN)/python" tests/samples.py

@@ -4,7 +4,7 @@ from torch.fx import Node
 
 from encfuse.ops.layout import ceil_div
 from encfuse.ops.patch_merge import PatchMerge
-from encfuse.passes.nodes import axis, is_tensor, read_once, value
+from encfuse.passes.nodes import axis, hint, is_tensor, read_once
 from encfuse.passes.probe import PADDING, Probe, image_behind, ravel, sample, shape_of
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match
@@ -15,11 +15,12 @@ def _quarter_of(piece: Node, quarter: int) -> tuple[Node, int, int] | None:
     shape = shape_of(piece)
     batch, y, x, channel = at = sample(shape)
     y, x = 2 * y + quarter % 2, 2 * x + quarter // 2
-    for image, height, width in image_behind(Probe.at(piece, *at)):
+    for image, *sizes in image_behind(Probe.at(piece, *at)):
+        height, width = map(hint, sizes)
         whole = (shape_of(image.node)[0], height, width, shape_of(image.node)[-1])
         expected = ravel([batch, y, x, channel], whole).where((y < height) & (x < width), PADDING)
         if shape == (whole[0], ceil_div(height, 2), ceil_div(width, 2), whole[3]) and image.is_at(expected):
-            return image.node, height, width
+            return image.node, int(sizes[0]), int(sizes[1])
     return None
 
 
@@ -35,13 +36,9 @@ def recognise_patch_merge(node: Node, rewriter: Rewriter) -> None:
     if axis(call.dim, node) != -1 or len(sources) != 1 or not (source := sources.pop()):
         return
     image, height, width = source
-    # Asking for the sizes fixes them, with a guard, if they are symbolic.
-    merged_size = tuple(map(int, value(node).shape[1:3]))
-    if tuple(map(int, value(image).shape[1:-1])) not in ((height, width), (height * width,)):
-        return
     merged = rewriter.emit(PatchMerge, input=image, height=height, width=width)
     reader = next(iter(node.users), node)
     if read_once(node) and match(reader, "reshape", "flatten") and shape_of(reader) == shape_of(merged):
         rewriter.replace(reader, merged)
     else:
-        rewriter.replace(node, rewriter.call("unflatten", merged, 1, merged_size))
+        rewriter.replace(node, rewriter.call("unflatten", merged, 1, shape_of(node)[1:3]))

@@ -149,13 +149,15 @@ class Probe:
 def image_behind(probe: Probe) -> Iterator[tuple[Probe, int, int]]:
     """Each (batch, height, width, channels) tensor that the elements came through, earliest first.
 
-    Yields it with its height and width, and before any reshape that only gave it those dimensions.
+    Yields it from before any reshape that only gave it those dimensions, and its height and width. Those
+    may be symbolic: a caller that relies on them fixes them with `int`, which installs a guard.
     """
     history = list(probe.history())
     for position in reversed(range(len(history))):
         image = history[position]
         if len(shape := shape_of(image.node)) == 4:
             batch, height, width, channels = shape
+            sizes = value(image.node).shape[1:3]
             flat = history[position + 1 : position + 2]
             if (
                 flat
@@ -163,4 +165,4 @@ def image_behind(probe: Probe) -> Iterator[tuple[Probe, int, int]]:
                 and shape_of(flat[0].node) == (batch, height * width, channels)
             ):
                 image = flat[0]
-            yield image, height, width
+            yield image, sizes[0], sizes[1]

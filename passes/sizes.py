@@ -14,6 +14,9 @@ from encfuse.passes.spellings import match
 
 def fix_image_sizes(graph: Graph) -> None:
     """A window map is recognised at one height and width, so the graph is fixed to those, with guards."""
+    gathers = (call for node in graph.nodes if (call := match(node, "getitem")) and is_tensor(call.index))
+    if not any(is_tensor(call.input) and value(call.input).dim() == 2 for call in gathers):
+        return  # no table of biases, so no windows
     partitions = (
         node for node in graph.nodes if match(node, "reshape") and is_tensor(node) and value(node).dim() == 6
     )

@@ -55,7 +55,7 @@ def _shift_in(probe: Probe, size: int) -> tuple[int, int]:
             and isinstance(roll.shifts, list | tuple)
             and len(roll.shifts) == 2
         ):
-            down, across = (-hint(shift) % size for shift in value(roll.shifts))
+            down, across = (-int(shift) % size for shift in value(roll.shifts))
             return down, across
     return 0, 0
 
@@ -79,11 +79,12 @@ def _match_operand(node: Node, shape: tuple[int, ...], is_transposed: bool = Fal
     source = Probe(linear["input"], probe.index // columns * depth + depths)
     size = math.isqrt(shape[2])
     for image, height, width in image_behind(source) if len(offsets) == 1 else ():
-        windows = Windows(height, width, size, _shift_in(source, size))
+        windows = Windows(hint(height), hint(width), size, _shift_in(source, size))
         rows = _rows_in_image(windows, window, token)
         fits = shape_of(image.node)[0] * windows.count == shape[0] and shape_of(image.node)[-1] == depth
         if fits and image.is_at((rows * depth + depths).where(rows != PADDING, PADDING)):
-            return _Operand(probe.node, int(offsets), image.node, windows, bool(unit))
+            fixed = Windows(int(height), int(width), size, windows.shift)
+            return _Operand(probe.node, int(offsets), image.node, fixed, bool(unit))
     return None
 
 
