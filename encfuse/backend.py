@@ -96,6 +96,7 @@ def compile_graph(
     replay = Replay(graph, traced.graph, weights, settings.graph_memory_mb * 2**20) if can_replay else None
     kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if replay else set())
 
+    inductor.realise_shared_glue(graph)
     with ThreadPoolExecutor(1) as builder:
         built = builder.submit(build.build, kernels)
         compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode)

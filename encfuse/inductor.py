@@ -11,7 +11,13 @@ import torch
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.exc import OperatorIssue
-from torch.fx import GraphModule
+from torch._inductor.inductor_prims import force_stride_order
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from encfuse import analysis
+from encfuse.ops.op import OPS
+from encfuse.passes.nodes import FROZEN, is_tensor, value
 
 _SETTINGS = {
     "triton.cudagraphs": False,  # they overwrite earlier outputs
@@ -19,6 +25,8 @@ _SETTINGS = {
     "size_asserts": False,  # `Weights` checks the same in one call
     "alignment_asserts": False,
 }
+# These would undo `realise_shared_glue`, and find nothing else to improve in a chain of our ops.
+_KEEP_ORDER = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
 
 
 @functools.cache
@@ -28,11 +36,26 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
+def realise_shared_glue(graph: Graph) -> None:
+    """Inductor computes a value at its first use. For a mask of all layers, that is inside the first."""
+    for node in analysis.leftovers(graph):
+        readers = [reader for reader in node.users if reader.target in OPS]
+        if len(readers) < 2 or FROZEN in node.meta or not is_tensor(node) or free_symbols(value(node)):
+            continue
+        with graph.inserting_after(node):
+            realised = graph.call_function(force_stride_order, (node, tuple(map(int, value(node).stride()))))
+        realised.meta["example_value"] = value(node)
+        for reader in readers:
+            reader.replace_input_with(node, realised)
+
+
 def compile_glue(module: GraphModule, example_inputs: Sequence[Any], mode: str | None) -> Any:
     config: Any = torch.compiler.config
     # On meeting a new custom op, Inductor prints its operands and all that they came from, for a log line
     # that is off. After a chain of custom ops with residuals, that takes exponential time.
     briefly = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target)))
+
     with config.patch(cache_key_tag=config.cache_key_tag + _source_digest()), briefly:
         patches = {**list_mode_options(mode or "default"), **_SETTINGS}
+        patches |= _KEEP_ORDER if analysis.op_calls(module.graph) else {}
         return compile_fx(module, list(example_inputs), config_patches=patches)

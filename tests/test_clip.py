@@ -110,6 +110,7 @@ def test_only_our_kernels_run_inside_the_layers(name):
     )
     for _ in range(3):
         fast(**inputs)
-    is_ours = ["encfuse" in kernel for kernel in profiled_kernels(lambda: fast(**inputs))]
+    names = profiled_kernels(lambda: fast(**inputs))
+    is_ours = ["encfuse" in name for name in names if "CopyInputs" not in name]
     inside = is_ours[is_ours.index(True) : len(is_ours) - is_ours[::-1].index(True)]
     assert all(inside) and len(inside) >= 7 * LAYERS
