@@ -35,10 +35,8 @@ def print_figures(row: str, contender: str, figures: Figures) -> None:
 
 def summarise(results: dict[str, dict[str, Figures]]) -> bool:
     """Print a table of the rows, and return whether encfuse gave the same answer on all of them."""
-    print(
-        "\n| Row | Eager, ms | Best peer | Peer, ms | encfuse, ms | Speed-up | MB | Peer's MB | Error ratio |"
-    )
-    print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
+    print("\n| Row | Eager, ms | encfuse, ms | MB | Error ratio | Best peer | Its ms | Its MB | Speed-up |")
+    print("|---|--:|--:|--:|--:|---|--:|--:|--:|")
     speed_ups, all_right = [], True
     for row, by_contender in results.items():
         ran = {name: figures for name, figures in by_contender.items() if "ms" in figures}
@@ -46,15 +44,15 @@ def summarise(results: dict[str, dict[str, Figures]]) -> bool:
         peers = [name for name in PEERS if name in ran]
         if not {"eager", "encfuse"} <= ran.keys():
             continue
-        best = min(peers or ["eager"], key=lambda name: ran[name]["ms"])
-        ours, eager, peer = ran["encfuse"], ran["eager"], ran[best]
+        ours, eager = ran["encfuse"], ran["eager"]
         ratio = max(ours["errors"]) / max(eager["errors"])
         all_right &= ratio <= ERROR_RATIO
-        speed_ups.append(peer["ms"] / ours["ms"])
-        print(
-            f"| {row} | {eager['ms']:.3g} | {best} | {peer['ms']:.3g} | {ours['ms']:.3g} "
-            f"| {speed_ups[-1]:.2f}x | {ours['peak_mb']:.0f} | {peer['peak_mb']:.0f} | {ratio:.2f} |"
-        )
+        cells = [row, f"{eager['ms']:.3g}", f"{ours['ms']:.3g}", f"{ours['peak_mb']:.0f}", f"{ratio:.2f}"]
+        if peers:
+            best = min(peers, key=lambda name: ran[name]["ms"])
+            speed_ups.append(ran[best]["ms"] / ours["ms"])
+            cells += [best, f"{ran[best]['ms']:.3g}", f"{ran[best]['peak_mb']:.0f}", f"{speed_ups[-1]:.2f}x"]
+        print(f"| {' | '.join(cells)} |")
     if speed_ups:
         print(f"\nGeometric mean: {statistics.geometric_mean(speed_ups):.2f}x")
     return all_right
