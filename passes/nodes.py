@@ -53,7 +53,8 @@ def constant(argument: Any) -> float | None:
 
 def hint(size: Any) -> int:
     """A size as it was traced, without a guard."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    traced: Any = size.node.hint if isinstance(size, torch.SymInt) else size
+    return int(traced)
 
 
 def axis(dim: Any, tensor: Any) -> int | None:
