@@ -10,9 +10,9 @@ from torch.fx import Node
 from encfuse.ops.attention import Attention
 from encfuse.passes.masked_softmax import match_softmax, sum_of, unscaled
 from encfuse.passes.masks import MaskReader
-from encfuse.passes.nodes import LEFT_BECAUSE, axis, constant, read_once, value
+from encfuse.passes.nodes import LEFT_BECAUSE, constant, read_once, value
 from encfuse.passes.rewriter import Decline, Rewriter
-from encfuse.passes.spellings import match
+from encfuse.passes.spellings import before_swap, match
 
 
 @dataclass
@@ -52,11 +52,7 @@ def _match_written_out(node: Node, rewriter: Rewriter) -> Found | None:
     if not all(value(mask).is_floating_point() for mask in softmax.masks):
         raise Decline("it adds a mask that is not floating-point")
     query, query_scale = unscaled(scores.input)
-    swap = match(scores.other, "transpose")
-    if swap and {axis(swap.dim0, swap.input), axis(swap.dim1, swap.input)} == {-1, -2}:
-        key = swap.input
-    else:
-        key = rewriter.call(torch.transpose, scores.other, -1, -2)
+    key = before_swap(scores.other, -1, -2) or rewriter.call(torch.transpose, scores.other, -1, -2)
     return Found(query, key, weighted.other, softmax.scale * query_scale, softmax.masks, False, "nan")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from encfuse.ops.attention import Attention
-from encfuse.ops.linear import Linear
+from encfuse.passes.linear import match_plain_linear
 from encfuse.passes.nodes import is_tensor, read_once, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match, match_op
@@ -39,9 +39,8 @@ def before_clip(node: Any) -> tuple[Any, Bounds]:
 def match_projection(node: Any) -> tuple[dict[str, Any], Bounds] | None:
     """A plain `linear` with one reader, and the bounds of its result."""
     node, bounds = before_clip(node)
-    linear = match_op(node, Linear)
-    is_plain = linear and read_once(node) and linear["activation"] == "none" and linear["residual"] is None
-    return (linear, bounds) if linear and is_plain else None
+    linear = match_plain_linear(node)
+    return (linear, bounds) if linear and read_once(node) else None
 
 
 def projection_arguments(linears: list[dict[str, Any]], bounds: Bounds) -> dict[str, Any]:

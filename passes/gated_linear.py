@@ -7,13 +7,13 @@ from torch.fx import Node
 
 from encfuse.ops.gated_linear import GatedLinear
 from encfuse.ops.geglu import Geglu
-from encfuse.ops.linear import Linear
 from encfuse.passes.activation import Activation, match_activation
 from encfuse.passes.clipping import NO_BOUNDS, match_clip, match_projection, projection_arguments
+from encfuse.passes.linear import match_plain_linear
 from encfuse.passes.nodes import is_tensor, read_once, read_only_by, same_sizes, value
 from encfuse.passes.probe import Probe, ravel, sample, shape_of
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import either_order, match, match_op
+from encfuse.passes.spellings import either_order, match
 
 
 def _half_of(piece: Node) -> tuple[Node, int] | None:
@@ -42,16 +42,10 @@ def _fuse_halves(node: Node, gate: Activation, up: Node, rewriter: Rewriter) -> 
     if not gates or not values or gates[0] is not values[0] or gates[1] == values[1]:
         return
     whole, width = gates[0], shape_of(up)[-1]
-    linear = match_op(whole, Linear)
+    linear = match_plain_linear(whole)
     pieces = [gate.input, up]
     is_private = read_only_by([whole], [*pieces, *(piece.args[0] for piece in pieces)])  # type: ignore[list-item]
-    if (
-        linear
-        and is_private
-        and read_once(up)
-        and linear["activation"] == "none"
-        and linear["residual"] is None
-    ):
+    if linear and is_private and read_once(up):
 
         def rows(tensor: Node | None, half: int) -> Any:
             return tensor and rewriter.call(operator.getitem, tensor, slice(half * width, (half + 1) * width))

@@ -19,6 +19,12 @@ def match_plain_norm(node: Any, centred: bool = True) -> dict[str, Any] | None:
     return norm if is_plain else None
 
 
+def next_norm(node: Node, centred: bool = True) -> tuple[Node, dict[str, Any]] | None:
+    """The first plain norm of the node's value, and its arguments."""
+    norms = ((reader, match_plain_norm(reader, centred)) for reader in sorted(node.users))
+    return next(((reader, norm) for reader, norm in norms if norm and norm["input"] is node), None)
+
+
 def norm_arguments(norm: dict[str, Any]) -> dict[str, Any]:
     """As the ops that take a norm in name them."""
     return {"norm_weight": norm["weight"], "norm_bias": norm["bias"], "eps": norm["eps"]}

@@ -2,10 +2,9 @@
 
 from torch.fx import Node
 
-from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
 from encfuse.ops.mlp import Mlp
-from encfuse.passes.layer_norm import match_plain_norm, norm_arguments
+from encfuse.passes.layer_norm import match_plain_norm, next_norm, norm_arguments
 from encfuse.passes.nodes import read_once
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match_op
@@ -19,10 +18,7 @@ def fuse_mlp(node: Node, rewriter: Rewriter) -> None:
         return
     if down["residual"] is not norm["input"] or down["activation"] != "none" or up["residual"] is not None:
         return
-    follower = next(
-        (x for x in sorted(node.users) if (n := match_plain_norm(x)) and n["input"] is node), None
-    )
-    following = match_op(follower, LayerNorm) or {"weight": None, "bias": None, "eps": None}
+    follower, following = next_norm(node) or (None, {"weight": None, "bias": None, "eps": None})
     results = rewriter.emit(
         Mlp,
         input=norm["input"],

@@ -1,30 +1,22 @@
 """`q, k, v = linear(x, wq), linear(x, wk), linear(x, wv)` -> `parallel_linear(x, [wq, wk, wv])`."""
 
-from typing import Any
-
 from torch.fx import Node
 
-from encfuse.ops.linear import Linear
 from encfuse.ops.parallel_linear import ParallelLinear
 from encfuse.ops.product import MAX_PRODUCTS
+from encfuse.passes.linear import match_plain_linear
 from encfuse.passes.nodes import same_sizes, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import match_op
-
-
-def _plain_linear(node: Node) -> dict[str, Any] | None:
-    linear = match_op(node, Linear)
-    return linear if linear and linear["activation"] == "none" and linear["residual"] is None else None
 
 
 def fuse_parallel_linear(node: Node, rewriter: Rewriter) -> None:
-    if not (first := _plain_linear(node)):
+    if not (first := match_plain_linear(node)):
         return
     siblings = [
         (reader, linear)
         for reader in sorted(first["input"].users)
         if reader >= node
-        and (linear := _plain_linear(reader))
+        and (linear := match_plain_linear(reader))
         and linear["input"] is first["input"]
         and same_sizes(value(linear["weight"]).shape, value(first["weight"]).shape)
     ][:MAX_PRODUCTS]

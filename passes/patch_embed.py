@@ -11,7 +11,7 @@ from encfuse.ops.layout import round_up
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.passes.nodes import axis, is_tensor, read_once, same_sizes, value
 from encfuse.passes.rewriter import Decline, Rewriter
-from encfuse.passes.spellings import either_order, match, match_op
+from encfuse.passes.spellings import before_swap, either_order, match, match_op, match_zero_pad
 
 
 def _pair(setting: Any) -> tuple[Any, ...]:
@@ -22,7 +22,7 @@ def _pair(setting: Any) -> tuple[Any, ...]:
 def _before_padding(padded: Node, patch: tuple[int, ...]) -> Node:
     """Look behind zeros that only complete the last patches."""
     pixels = padded
-    while (call := match(pixels, "pad")) and call.mode == "constant" and call.value in (None, 0):
+    while call := match_zero_pad(pixels):
         if (
             len(call.pad) > 4
             or not all(isinstance(x, int) and x >= 0 for x in call.pad)
@@ -76,9 +76,7 @@ def _is_tokens_of(tokens: Node, image: Node) -> bool:
     batch, channels, height, width = value(image).shape
     if call.input is image:
         return call.name == "permute" and tuple(call.dims) == (0, 2, 3, 1)
-    swaps = (call.name == "permute" and tuple(call.dims) == (0, 2, 1)) or (
-        call.name == "transpose" and {axis(call.dim0, tokens), axis(call.dim1, tokens)} == {-1, -2}
-    )
+    swaps = (call.name == "permute" and tuple(call.dims) == (0, 2, 1)) or bool(before_swap(tokens, -1, -2))
     return swaps and same_sizes(value(call.input).shape, (batch, channels, height * width))
 
 

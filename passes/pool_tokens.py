@@ -5,16 +5,16 @@ from torch.fx import Node
 from encfuse.ops.pool_tokens import PoolTokens
 from encfuse.passes.nodes import axis, constant, is_tensor, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import beneath_widening, match
+from encfuse.passes.spellings import before_swap, beneath_widening, match
 
 
 def recognise_pooling(node: Node, rewriter: Rewriter) -> None:
     cast = match(node, "to")
     product = cast and match(cast.input, "matmul")
-    swap = product and match(product.input, "transpose")
-    if not (product and swap and {axis(swap.dim0, swap.input), axis(swap.dim1, swap.input)} == {-1, -2}):
+    weights = product and before_swap(product.input, -1, -2)
+    if not (product and weights):
         return
-    average = match(swap.input, "div")
+    average = match(weights, "div")
     count = average and constant(average.other)
     one_hot = average and match(beneath_widening(average.input), "one_hot")
     if not (one_hot and count) or value(node).device != value(product.node).device:

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from encfuse.passes.nodes import evaluate, hint, is_tensor, tensors_in, value
-from encfuse.passes.spellings import VIEWS, match, spelled
+from encfuse.passes.spellings import VIEWS, match, match_zero_pad, spelled
 
 PADDING = -1
 _SAMPLES = 2**15
@@ -96,9 +96,7 @@ class Probe:
     def _moved_to(self, source: Node, index: Tensor) -> "Probe":
         return Probe(source, index.where(self.index != PADDING, PADDING))
 
-    def _before_pad(self, call: SimpleNamespace) -> "Probe | None":
-        if call.mode != "constant" or call.value not in (None, 0):
-            return None
+    def _before_pad(self, call: SimpleNamespace) -> "Probe":
         coordinates, shape = self.coordinates(), shape_of(call.input)
         for dim, before in enumerate(_hinted(call.pad)[::2]):
             coordinates[-1 - dim] = coordinates[-1 - dim] - before
@@ -114,7 +112,7 @@ class Probe:
             return None
         if call.name in ("contiguous", "restride"):
             return Probe(call.input, self.index)
-        if call.name == "pad":
+        if match_zero_pad(self.node):
             return self._before_pad(call)
         if call.name == "roll":
             coordinates = _unrolled(call, self.coordinates())

@@ -6,24 +6,24 @@ from encfuse.ops.attention import Attention
 from encfuse.ops.qkv_heads import QkvHeads
 from encfuse.passes.clipping import match_projection, projection_arguments
 from encfuse.passes.layer_norm import match_plain_norm
-from encfuse.passes.nodes import axis, read_once, same_sizes, value
+from encfuse.passes.nodes import read_once, same_sizes, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.rotary import match_rotary
-from encfuse.passes.spellings import match, match_op
+from encfuse.passes.spellings import before_swap, match, match_op
 
 
 def fuse_qkv_heads(node: Node, rewriter: Rewriter) -> None:
     if not (attention := match_op(node, Attention)):
         return
-    swaps = [swap for name in ("query", "key", "value") if (swap := match(attention[name], "transpose"))]
-    if len(swaps) != 3 or any({axis(x.dim0, x.input), axis(x.dim1, x.input)} != {-2, -3} for x in swaps):
+    heads = [x for name in ("query", "key", "value") if (x := before_swap(attention[name], -2, -3))]
+    if len(heads) != 3:
         return
-    query, key = match_rotary(swaps[0].input), match_rotary(swaps[1].input)
+    query, key = match_rotary(heads[0]), match_rotary(heads[1])
     if not query or not key or (query.cos, query.sin, query.segments) != (key.cos, key.sin, key.segments):
         return
 
     linears, bounds, norms = [], [], []
-    for normed in (query.heads, key.heads, swaps[2].input):
+    for normed in (query.heads, key.heads, heads[2]):
         norm = match_plain_norm(normed, centred=False)
         split = norm and read_once(norm["input"]) and match(norm["input"], "reshape", "unflatten")
         projection = split and read_once(split.input) and match_projection(split.input)

@@ -6,7 +6,7 @@ from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.rows import MAX_COPIES
 from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.passes.clipping import before_clip, match_clip
-from encfuse.passes.layer_norm import match_plain_norm
+from encfuse.passes.layer_norm import next_norm
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match_op
 
@@ -16,8 +16,7 @@ def fuse_sandwich(node: Node, rewriter: Rewriter) -> None:
     if not first or first["centred"] or first["bias"] is not None:
         return
     input, input_bounds = before_clip(first["input"])
-    followers = ((x, norm) for x in sorted(node.users) if (norm := match_plain_norm(x, centred=False)))
-    last, following = next(((x, norm) for x, norm in followers if norm["input"] is node), (node, None))
+    last, following = next_norm(node, centred=False) or (node, None)
     clips = {x: clip[1] for x in sorted(last.users) if (clip := match_clip(x))}
     if len(clips) != len(last.users) or len(clips) > MAX_COPIES:
         clips = {}

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from encfuse.ops.op import OPS, Op
-from encfuse.passes.nodes import FROZEN, value
+from encfuse.passes.nodes import FROZEN, axis, value
 
 
 @dataclass(frozen=True)
@@ -171,6 +171,17 @@ def spelling_name(node: Node) -> str | None:
 
 def either_order(call: SimpleNamespace) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     return (call.input, call.other), (call.other, call.input)
+
+
+def before_swap(node: Any, *axes: int) -> Node | None:
+    """The input of a transpose of these two dimensions, counted from the end."""
+    call = match(node, "transpose")
+    return call.input if call and {axis(call.dim0, node), axis(call.dim1, node)} == set(axes) else None
+
+
+def match_zero_pad(node: Any) -> SimpleNamespace | None:
+    call = match(node, "pad")
+    return call if call and call.mode == "constant" and call.value in (None, 0) else None
 
 
 def beneath_widening(node: Any) -> Any:
