@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from encfuse import analysis, inductor, passes
+from encfuse import analysis, head_start, index_checks, inductor, passes
 from encfuse.ops import build, copy_inputs, driver
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import OPS
@@ -79,6 +79,16 @@ def _can_replay(graph: Graph, options: Options) -> bool:
     return obstacle is None
 
 
+def _prepare_replay(graph: Graph, traced: Graph, weights: Weights, options: Options) -> Replay:
+    checks = index_checks.IndexChecks(graph)
+    may_guess = bool(weights.indices) and checks.can_be_deferred
+    finish = index_checks.enforce if may_guess and checks.defer() else tuple
+    replay = Replay(graph, weights, options.graph_memory_mb * 2**20, finish)
+    if may_guess:
+        head_start.install(traced, [weights.indices[0], *replay.input_indices], replay.guess)
+    return replay
+
+
 def compile_graph(
     traced: GraphModule,
     example_inputs: Sequence[Any],
@@ -92,8 +102,7 @@ def compile_graph(
     if analysis.is_one_call(graph):
         return traced.forward  # nothing to fuse, and eager has less overhead
     weights = Weights(traced, example_inputs)
-    can_replay = _can_replay(graph, settings)
-    replay = Replay(graph, traced.graph, weights, settings.graph_memory_mb * 2**20) if can_replay else None
+    replay = _prepare_replay(graph, traced.graph, weights, settings) if _can_replay(graph, settings) else None
     kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if replay else set())
 
     inductor.realise_shared_glue(graph)
@@ -102,7 +111,5 @@ def compile_graph(
         compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode)
         built.result()
 
-    if replay:
-        replay.arguments.cut_signature(traced.graph)
     call = replay or weights.checked_call
     return lambda *args: call(compiled, args)

@@ -7,15 +7,14 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
 from encfuse.ops import copy_inputs, driver
-from encfuse.ops.copy_inputs import MAX_INPUTS, CopyNode
+from encfuse.ops.copy_inputs import InputCopies, span_bytes
 from encfuse.ops.driver import call
 
 _BYTES_PER_NODE = 8192  # what the driver keeps for one launch of an instantiated graph, generously
@@ -37,21 +36,21 @@ def device_frees(device: torch.device) -> int:
     return int(torch._C._cuda_memoryStats(device.index)["num_device_free"])
 
 
-@dataclass(frozen=True)
-class _View:
+class _View(NamedTuple):
     """An output, as a view of one of the call's buffers."""
 
     buffer: int
     dtype: torch.dtype
+    offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
+    fills_buffer: bool
 
 
 class Graph:
     """One captured call. It holds addresses and no tensors, so a pool's graphs all share their memory."""
 
-    def __init__(self, recorded: Any, copies: Sequence[CopyNode], outputs: Sequence[Any]) -> None:
+    def __init__(self, recorded: Any, copies: InputCopies, outputs: Sequence[Any]) -> None:
         weakref.finalize(self, cu.cuGraphDestroy, recorded).atexit = False  # it owns the copies' nodes
         self._executable = call(cu.cuGraphInstantiate, recorded, 0)
         weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
@@ -62,29 +61,35 @@ class Graph:
         for output in outputs:
             if isinstance(output, Tensor):
                 memory = output.untyped_storage()
-                buffer = buffers.setdefault((memory.data_ptr(), memory.nbytes()), len(buffers))
-                output = _View(
-                    buffer, output.dtype, output.shape, output.stride(), int(output.storage_offset())
-                )
+                is_first = (place := (memory.data_ptr(), memory.nbytes())) not in buffers
+                layout = int(output.storage_offset()), output.shape, output.stride()
+                fills = is_first and span_bytes(output) == memory.nbytes()
+                output = _View(buffers.setdefault(place, len(buffers)), output.dtype, *layout, fills)
             self._outputs.append(output)
         self._buffers = list(buffers)
 
-    def run(self, inputs: Sequence[Tensor], device: torch.device, stream: int) -> list[Any]:
-        sources = tuple(map(Tensor.data_ptr, inputs))
-        for index, copy in enumerate(self._copies):
-            copy.aim(self._executable, sources[index * MAX_INPUTS : (index + 1) * MAX_INPUTS])
-        call(cu.cuGraphLaunch, self._executable, stream)
-        copies = []
-        for address, size in self._buffers:
-            copies.append(torch.empty(size, dtype=torch.uint8, device=device).untyped_storage())
-            call(cu.cuMemcpyDtoDAsync, copies[-1].data_ptr(), address, size, stream)
-        return [
-            torch.empty(0, dtype=view.dtype, device=device).set_(
-                copies[view.buffer], view.offset, view.shape, view.strides
+    def _copy_out(self, view: _View, copies: list[Tensor], device: torch.device, stream: int) -> Tensor:
+        if view.buffer == len(copies):
+            address, size = self._buffers[view.buffer]
+            copies.append(
+                torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
+                if view.fills_buffer
+                else torch.empty(size, dtype=torch.uint8, device=device)
             )
-            if isinstance(view, _View)
-            else view
-            for view in self._outputs
+            call(cu.cuMemcpyDtoDAsync, copies[-1].data_ptr(), address, size, stream)
+        if view.fills_buffer:
+            return copies[-1]
+        memory = copies[view.buffer].untyped_storage()
+        return torch.empty(0, dtype=view.dtype, device=device).set_(
+            memory, view.offset, view.shape, view.strides
+        )
+
+    def run(self, inputs: Sequence[Tensor], device: torch.device, stream: int) -> list[Any]:
+        self._copies.aim(self._executable, inputs)
+        call(cu.cuGraphLaunch, self._executable, stream)
+        copies: list[Tensor] = []
+        return [
+            self._copy_out(x, copies, device, stream) if isinstance(x, _View) else x for x in self._outputs
         ]
 
 
@@ -140,9 +145,7 @@ class Pool:
             cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         )
         try:
-            copies = [
-                CopyNode(stand_ins[at : at + MAX_INPUTS]) for at in range(0, len(stand_ins), MAX_INPUTS)
-            ]
+            copies = InputCopies(stand_ins)
             outputs = function(stand_ins)
         except BaseException:
             status, unfinished = cu.cuStreamEndCapture(self._stream)

@@ -1,6 +1,7 @@
 """Replay a compiled graph as a CUDA graph, for each set of weights and each shape that recurs."""
 
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.fx import Graph
 
 from encfuse import analysis, capture
-from encfuse.arguments import Arguments
 from encfuse.ops.copy_inputs import span_bytes
 from encfuse.ops.lookahead import Lookahead
 from encfuse.passes.nodes import is_tensor, tensors_in, value
@@ -30,76 +30,92 @@ def _addresses(tensors: Sequence[Tensor]) -> Addresses:
     return tuple(map(Tensor.data_ptr, tensors))
 
 
+def _signature(inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([(type(x), x.dtype, x.get_device(), x.shape, x.stride()) for x in inputs])
+
+
 @dataclass
 class _WeightSet:
     addresses: Addresses
     pool: capture.Pool
     watchers: list[Any]  # weak references to the weights' memory; the set goes when any of it does
+    index_memory: list[tuple[torch.UntypedStorage, int]]
     device_frees: int = -1  # when the addresses were last seen to be in use
+
+    def can_be_read(self) -> bool:
+        """Stale floats give a result that is thrown away. Unmapped memory and stale indices would fault."""
+        return self.device_frees == capture.device_frees(self.pool.device) and all(
+            memory.data_ptr() == address for memory, address in self.index_memory
+        )
 
 
 class Replay:
-    def __init__(self, graph: Graph, dynamos_graph: Graph, weights: Weights, memory_cap: float) -> None:
+    def __init__(
+        self, graph: Graph, weights: Weights, memory_cap: float, finish: Callable[[Any], Any]
+    ) -> None:
+        """`finish` is applied to the outputs of every call, and not to those of a wrong guess."""
+        self._finish = finish
         self._weights = weights
         self._memory_cap = memory_cap
         placeholders = graph.find_nodes(op="placeholder")
         used = [index for index, node in enumerate(placeholders) if node.users and is_tensor(node)]
-        self._input_indices = sorted(set(used) - set(weights.indices))
-        numbers = [index for index, node in enumerate(placeholders) if not is_tensor(node)]
-        # Any one weight tells a model from its twin. Stale indices, unlike stale floats, could fault.
-        integers = [index for index in weights.indices if not value(placeholders[index]).is_floating_point()]
-        telltales = weights.indices[:1] + integers
-        self.arguments = Arguments(
-            dynamos_graph, [index for index in weights.indices if index not in telltales]
-        )
-        self._inputs, self._numbers, self._telltales = (
-            selector(self.arguments.positions(indices))
-            for indices in (self._input_indices, numbers, telltales)
-        )
+        self.input_indices = sorted(set(used) - set(weights.indices))
+        self._inputs = selector(self.input_indices)
+        self._numbers = selector([index for index, node in enumerate(placeholders) if not is_tensor(node)])
 
-        inputs = value([placeholders[index] for index in self._input_indices])
+        inputs = value([placeholders[index] for index in self.input_indices])
         outputs = tensors_in(value(graph.output_node().args))
         self._device = outputs[0].device
-        self._shapes_vary = any(tensor._has_symbolic_sizes_strides for tensor in inputs)
         traced_bytes = max(sum(map(analysis.traced_bytes, inputs)), 1)
         self._peak_per_input_byte = analysis.peak_bytes(graph) / traced_bytes
         self._copied_per_input_byte = 1 + sum(map(analysis.traced_bytes, outputs)) / traced_bytes
 
         self._sets: dict[Addresses, _WeightSet] = {}
-        self._likely: dict[Addresses, _WeightSet] = {}
-        self._guesses_well = True
         self._sightings: dict[int, int] = {}
+        self._likely: dict[int, _WeightSet] = {}  # by the first weight, which tells a model from its twin
+        self._likely_keys: dict[Any, Any] = {}
+        self._guesses: dict[int, tuple[Any, list[Any]]] = {}  # by thread: what was assumed, and the outputs
+        self._calls_between_guesses = self._calls_before_guess = 0
 
-    def __call__(self, compiled: Callable[..., Any], passed: Sequence[Any]) -> Any:
-        if torch._C._cuda_isCurrentStreamCapturing():
-            return self._weights.checked_call(compiled, self.arguments.complete(passed))
-        inputs = self._inputs(passed)
-        key = self._numbers(passed)
-        if self._shapes_vary:
-            key += tuple((tensor.shape, tensor.stride()) for tensor in inputs)
+    def guess(self, first_weight: Tensor, *inputs: Tensor) -> None:
+        """Launch what the coming call is likely to need. The call throws it away unless it was right."""
+        if self._guesses.pop(threading.get_ident(), None):
+            self._back_off()
+        if self._calls_before_guess or not (likely := self._likely.get(first_weight.data_ptr())):
+            return
+        graph = likely.pool.graphs.get(key := self._likely_keys.get(_signature(inputs)))
+        if graph and not torch._C._cuda_isCurrentStreamCapturing() and likely.can_be_read():
+            outputs = likely.pool.run(graph, inputs)
+            self._guesses[threading.get_ident()] = (likely.addresses, key, _addresses(inputs)), outputs
 
-        # Fetching and checking every weight is slow, so launch first and check while the GPU works.
-        # The launch reads only memory that is still mapped, and a wrong guess is thrown away.
-        telltales = _addresses(self._telltales(passed))
-        likely, frees, guess = self._likely.get(telltales), capture.device_frees(self._device), None
-        if likely and likely.device_frees == frees and (graph := likely.pool.graphs.get(key)):
-            guess = likely.pool.run(graph, inputs)
-        args = self.arguments.complete(passed)
+    def _back_off(self) -> None:
+        """A wrong guess wastes a whole call of GPU time, so each makes the next rarer."""
+        self._calls_before_guess = self._calls_between_guesses = 4 * self._calls_between_guesses + 1
+
+    def __call__(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         weights = self._weights.of(args)
         if not self._weights.are_as_traced(weights):
-            return self._weights.checked_call(compiled, args)
-        addresses = _addresses(weights)
-        if likely and guess is not None:
-            if addresses == likely.addresses:
-                return guess
-            self._guesses_well = False
-            self._likely.clear()
+            return self._weights.unfused(*args)
+        return self._finish(self._outputs(compiled, args, weights))
+
+    def _outputs(self, compiled: Callable[..., Any], args: Sequence[Any], weights: Sequence[Tensor]) -> Any:
+        addresses, inputs = _addresses(weights), self._inputs(args)
+        key = (signature := _signature(inputs)), self._numbers(args)
+        if guess := self._guesses.pop(threading.get_ident(), None):
+            if guess[0] == (addresses, key, _addresses(inputs)):
+                return guess[1]
+            self._back_off()
+        if torch._C._cuda_isCurrentStreamCapturing():
+            return compiled(*args)
 
         known = self._sets.get(addresses)
         if known and (graph := known.pool.graphs.get(key)):
-            if self._guesses_well:
-                known.device_frees, self._likely[telltales] = frees, known
-            return known.pool.run(graph, inputs)
+            outputs = known.pool.run(graph, inputs)
+            if addresses:
+                known.device_frees = capture.device_frees(self._device)
+                self._likely[addresses[0]], self._likely_keys[signature] = known, key
+                self._calls_before_guess = max(self._calls_before_guess - 1, 0)
+            return outputs
         if self._is_second_sighting(hash((addresses, key))) and self._is_worthwhile(inputs):
             return self._call_and_capture(compiled, args, known or self._new_set(weights), key)
         return compiled(*args)
@@ -125,17 +141,20 @@ class Replay:
 
         def forget(_: Any) -> None:
             self._sets.pop(addresses, None)
-            self._likely.clear()
-            self._sightings.clear()
+            for known in (self._likely, self._likely_keys, self._guesses, self._sightings):
+                known.clear()
 
         watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        return self._sets.setdefault(addresses, _WeightSet(addresses, capture.Pool(self._device), watchers))
+        indices = [weight.untyped_storage() for weight in weights[1:] if not weight.is_floating_point()]
+        index_memory = [(memory, memory.data_ptr()) for memory in indices]
+        new = _WeightSet(addresses, capture.Pool(self._device), watchers, index_memory)
+        return self._sets.setdefault(addresses, new)
 
     def _call_and_capture(
         self, compiled: Callable[..., Any], args: Sequence[Any], weights: _WeightSet, key: Any
     ) -> Any:
         def call_with(stand_ins: list[Tensor]) -> Any:
-            replaced = dict(zip(self._input_indices, stand_ins, strict=True))
+            replaced = dict(zip(self.input_indices, stand_ins, strict=True))
             return compiled(*(replaced.get(index, arg) for index, arg in enumerate(args)))
 
         # The direct call also loads kernels and makes this thread's library handles, as a capture must not.
@@ -144,7 +163,7 @@ class Replay:
             outputs = compiled(*args)
         try:
             with lookahead.active(capturing=True):
-                weights.pool.capture(key, call_with, [args[index] for index in self._input_indices])
+                weights.pool.capture(key, call_with, [args[index] for index in self.input_indices])
         except RuntimeError as error:
             _log.warning("launching directly: a CUDA graph could not be captured: %s", error)
         return outputs

@@ -51,7 +51,7 @@ class Weights:
         inputs = module.graph.find_nodes(op="placeholder")
         self.indices = [index for index, node in enumerate(inputs) if is_weight(node)]
         self._select = selector(self.indices)
-        self._unfused = _unfused(module)
+        self.unfused = _unfused(module)
         self._held = (*module.parameters(), *module.buffers())  # under freezing, Dynamo passes no weights
         self._layouts = [_layout(weight) for weight in self.of(example_inputs)]
         self._fast_check: Callable[..., bool] = lambda *_: False
@@ -68,7 +68,7 @@ class Weights:
         return self._select(args) + self._held
 
     def checked_call(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        return (compiled if self.are_as_traced(self.of(args)) else self._unfused)(*args)
+        return (compiled if self.are_as_traced(self.of(args)) else self.unfused)(*args)
 
     def are_as_traced(self, weights: tuple[Tensor, ...]) -> bool:
         """If they are not, the next call is traced anew."""

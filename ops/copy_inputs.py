@@ -11,9 +11,9 @@ from encfuse.ops import driver
 from encfuse.ops.kernel import Kernel, Long, Pointer, parameters
 from encfuse.ops.layout import ceil_div
 
-MAX_INPUTS = 4
+_PER_NODE = 4
 _BYTES_PER_BLOCK = 256 * 16
-_Params = parameters(sources=Pointer * MAX_INPUTS, destinations=Pointer * MAX_INPUTS, bytes=Long * MAX_INPUTS)
+_Params = parameters(sources=Pointer * _PER_NODE, destinations=Pointer * _PER_NODE, bytes=Long * _PER_NODE)
 
 KERNEL = Kernel("copy_inputs.cuh", "CopyInputs", _Params)
 
@@ -24,9 +24,7 @@ def span_bytes(tensor: Tensor) -> int:
     return (reach + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-class CopyNode:
-    """Adds itself to the capture in progress."""
-
+class _CopyNode:
     def __init__(self, stand_ins: Sequence[Tensor]) -> None:
         device, sizes = stand_ins[0].device, tuple(map(span_bytes, stand_ins))
         self._sources = tuple(map(Tensor.data_ptr, stand_ins))
@@ -38,8 +36,20 @@ class CopyNode:
         self._launch.kernelParams = ctypes.addressof(self._argument)
 
     def aim(self, executable: Any, sources: tuple[int, ...]) -> None:
-        """Affects later launches only."""
         if sources != self._sources:
             self._params.sources = sources
             driver.call(cu.cuGraphExecKernelNodeSetParams, executable, self._node, self._launch)
             self._sources = sources
+
+
+class InputCopies:
+    """Adds itself to the capture in progress."""
+
+    def __init__(self, stand_ins: Sequence[Tensor]) -> None:
+        shares = (slice(first, first + _PER_NODE) for first in range(0, len(stand_ins), _PER_NODE))
+        self._nodes = [(_CopyNode(stand_ins[share]), share) for share in shares]
+
+    def aim(self, executable: Any, inputs: Sequence[Tensor]) -> None:
+        """Affects later launches only."""
+        for node, share in self._nodes:
+            node.aim(executable, tuple(map(Tensor.data_ptr, inputs[share])))

@@ -11,7 +11,6 @@ from torch import nn
 
 import encfuse
 import encfuse.backend
-from encfuse.arguments import Arguments
 
 ROOT = Path(__file__).parent.parent
 
@@ -64,24 +63,6 @@ def test_gradients_go_to_inductor_with_a_warning():
             compiled(model)(x).float().square().mean().backward()
         twin(x).float().square().mean().backward()
     torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad, atol=1e-3, rtol=1e-2)
-
-
-def test_deferred_weights_are_those_of_the_moment():
-    model, x = small()
-    seen = []
-
-    def backend(module, example_inputs):
-        weights = [index for index, value in enumerate(example_inputs) if isinstance(value, nn.Parameter)]
-        arguments = Arguments(module.graph, weights)
-        whole = torch.fx.GraphModule(module, encfuse.analysis.copy_graph(module.graph))
-        arguments.cut_signature(module.graph)
-        return lambda *passed: (seen.append(len(passed)), whole(*arguments.complete(passed)))[1]
-
-    fast = torch.compile(model, backend=backend)
-    assert torch.equal(fast(x), model(x))
-    model[2].weight = nn.Parameter(model[2].weight * 2)
-    assert torch.equal(fast(x), model(x))
-    assert seen == [2, 2]
 
 
 @torch.library.custom_op("encfuse_tests::double", mutates_args=())
