@@ -16,11 +16,13 @@ from encfuse.passes import (
     linear_norm,
     masked_softmax,
     mlp,
+    multi_head,
     parallel_linear,
     patch_embed,
     patch_merge,
     pool_tokens,
     qkv_heads,
+    reshapes,
     residual,
     rms_norm,
     sandwich_norm,
@@ -33,6 +35,8 @@ from encfuse.passes.rewriter import Rewriter, Rule
 RULES: tuple[Rule, ...] = (
     # Tidy.
     tidy.drop_unread,
+    multi_head.decompose_multi_head,
+    reshapes.cancel_transposes,
     tidy.drop_identity,
     tidy.drop_unused_norm_type,
     # Recognise.
@@ -40,6 +44,7 @@ RULES: tuple[Rule, ...] = (
     layer_norm.recognise_layer_norm,
     rms_norm.recognise_rms_norm,
     window_attention.recognise_window_attention,
+    reshapes.add_before_reshape,
     attention.recognise_attention,
     masked_softmax.recognise_masked_softmax,
     patch_embed.recognise_patch_embed,
@@ -55,6 +60,7 @@ RULES: tuple[Rule, ...] = (
     gated_linear.fuse_gate,
     linear.fuse_activation,
     residual.fuse_residual,
+    reshapes.sink_reshape,
     sandwich_norm.fuse_sandwich,
     mlp.fuse_mlp,
     linear_norm.fuse_linear_norm,
@@ -70,6 +76,7 @@ def rewrite(graph: Graph) -> None:
     sizes.fix_image_sizes(graph)
     sizes.fold_sizes(graph)
     tidy.drop_idle_dropout(graph)
+    tidy.detach_new_zeros(graph)
     in_place.make_functional(graph)
     freeze.freeze(graph)
     rewriter = Rewriter(graph)

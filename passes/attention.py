@@ -11,6 +11,7 @@ from encfuse.ops.attention import Attention
 from encfuse.passes.masked_softmax import match_softmax, sum_of, unscaled
 from encfuse.passes.masks import MaskReader
 from encfuse.passes.nodes import LEFT_BECAUSE, constant, read_once, value
+from encfuse.passes.reshapes import without_copies
 from encfuse.passes.rewriter import Decline, Rewriter
 from encfuse.passes.spellings import before_swap, match
 
@@ -84,5 +85,8 @@ def _mask_arguments(found: Found, rewriter: Rewriter) -> dict[str, Any]:
 
 def recognise_attention(node: Node, rewriter: Rewriter) -> None:
     if found := match_attention(node, rewriter):
-        operands = {"query": found.query, "key": found.key, "value": found.value, "scale": found.scale}
-        rewriter.replace(node, rewriter.emit(Attention, **operands, **_mask_arguments(found, rewriter)))
+        operands = {
+            name: without_copies(getattr(found, name), rewriter) for name in ("query", "key", "value")
+        }
+        masks = _mask_arguments(found, rewriter)
+        rewriter.replace(node, rewriter.emit(Attention, **operands, **masks, scale=found.scale))

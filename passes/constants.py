@@ -20,6 +20,7 @@ def recipe(node: Node) -> list[Node] | None:
     """The nodes that make a constant, in order and with those that fill it in place; None if it is none."""
     needed: set[Node] = set()
     pending = [node]
+    writes = {x: set(map(storage, written_by(x))) for x in node.graph.nodes if FROZEN in x.meta}
     while pending:
         step = pending.pop()
         if step in needed or (_is_number(step) and not free_symbols(value(step))):
@@ -30,7 +31,7 @@ def recipe(node: Node) -> list[Node] | None:
         pending += step.all_input_nodes
         if FROZEN in step.meta:
             memory = set(map(storage, tensors_in(value(step))))
-            pending += (x for x in node.graph.nodes if memory & set(map(storage, written_by(x))))
+            pending += (writer for writer, written in writes.items() if memory & written)
     return sorted(needed) if max(needed) is node else None
 
 

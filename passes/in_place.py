@@ -12,6 +12,8 @@ from encfuse.passes.freeze import written_by
 from encfuse.passes.nodes import is_tensor, same_layout, storage, tensors_in, value
 
 _FUNCTIONAL: dict[Any, Any] = {
+    "copy_": torch.clone,  # how Dynamo hands over the result of an in-place collective
+    "masked_fill_": torch.masked_fill,
     "add_": torch.add,
     "sub_": torch.sub,
     "mul_": torch.mul,
@@ -30,6 +32,10 @@ def _make_functional(node: Node, target: Node) -> Any:
     """Return the new example value, or None if the out-of-place form would give another dtype or layout."""
     function = _FUNCTIONAL[node.target]
     args, kwargs = ((target,), {}) if function in (F.relu, F.silu) else (node.args, node.kwargs)
+    if function is torch.clone:
+        if len(args) < 2 or not is_tensor(args[1]) or value(args[1]).device != value(target).device:
+            return None
+        args, kwargs = args[1:2], {}
     result = function(*value(args), **value(kwargs))
     if result.dtype != value(target).dtype or not same_layout(result, value(target)):
         return None

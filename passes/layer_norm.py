@@ -7,6 +7,7 @@ from torch.fx import Node
 from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.op import Op
 from encfuse.passes.nodes import constant, read_once, value
+from encfuse.passes.reshapes import reshaped, row_sources
 from encfuse.passes.rewriter import Decline, Rewriter, Rule
 from encfuse.passes.spellings import match, match_op
 
@@ -34,10 +35,12 @@ def fuse_into_producer(op: type[Op[Any]]) -> Rule:
     """The rule `layer_norm(op(...))` -> `op(..., norm_weight, norm_bias, eps)`."""
 
     def rule(node: Node, rewriter: Rewriter) -> None:
-        norm = match_plain_norm(node)
-        producer = norm and read_once(norm["input"]) and match_op(norm["input"], op)
-        if norm and producer and producer["eps"] is None:
-            rewriter.replace(node, rewriter.emit(op, **producer | norm_arguments(norm)))
+        if not (norm := match_plain_norm(node)):
+            return
+        sources = row_sources(norm["input"])
+        if read_once(*sources) and (producer := match_op(sources[-1], op)) and producer["eps"] is None:
+            fused = rewriter.emit(op, **producer | norm_arguments(norm))
+            rewriter.replace(node, reshaped(fused, value(node).shape, rewriter))
 
     return rule
 

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from encfuse.passes.nodes import evaluate, hint, is_tensor, tensors_in, value
-from encfuse.passes.spellings import VIEWS, match, match_zero_pad, spelled
+from encfuse.passes.spellings import SPLITS, VIEWS, match, match_zero_pad, spelled
 
 PADDING = -1
 _SAMPLES = 2**15
@@ -121,7 +121,7 @@ class Probe:
             )
         if call.name not in VIEWS:
             return None
-        pieces = match(call.input, "unbind", "chunk", "split")
+        pieces = match(call.input, *SPLITS)
         source = pieces.input if pieces else call.input
         is_comparable = is_tensor(source) and value(source).dtype == value(self.node).dtype
         view = _as_view(self.node, source) if is_comparable else None

@@ -5,6 +5,7 @@ from torch.fx import Node
 from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
 from encfuse.passes.nodes import is_tensor, read_once, same_sizes, value
+from encfuse.passes.reshapes import reshaped, row_sources
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import either_order, match, match_op
 
@@ -14,9 +15,11 @@ def fuse_residual(node: Node, rewriter: Rewriter) -> None:
         return
     for op in (Linear, LayerNorm):
         for branch, residual in either_order(call):
-            arguments = match_op(branch, op)
-            if not arguments or arguments["residual"] is not None or not read_once(branch):
+            sources = row_sources(branch)
+            arguments = match_op(sources[-1], op)
+            if not arguments or arguments["residual"] is not None or not read_once(*sources):
                 continue
             if is_tensor(residual) and same_sizes(value(residual).shape, value(branch).shape):
-                rewriter.replace(node, rewriter.emit(op, **arguments | {"residual": residual}))
+                arguments["residual"] = reshaped(residual, value(sources[-1]).shape, rewriter)
+                rewriter.replace(node, reshaped(rewriter.emit(op, **arguments), value(node).shape, rewriter))
                 return

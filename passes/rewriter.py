@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from encfuse.ops.op import OPS, Op
 from encfuse.passes import spellings
-from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, evaluate, same_layout, value
+from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, evaluate, same_layout, storage, value
 
 GRAD_ENABLED = "encfuse_grad_enabled"
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GRAD_ENABLED)
@@ -108,10 +108,12 @@ class Rewriter:
         for reader in list(old.users):
             if reader.target in OPS:
                 reader.replace_input_with(old, new)
-            elif spellings.match(reader, "transpose", "permute", "contiguous") and reader.args[:1] == (old,):
+            elif _takes_any_layout(reader) and reader.args[:1] == (old,):
                 self._cursor = reader
                 rebuilt = self.call(reader.target, new, *reader.args[1:], **reader.kwargs)
                 self.replace(reader, new if value(rebuilt) is value(new) else rebuilt)
+        while cursor._erased:
+            cursor = cursor.next
         self._cursor = cursor
         return copy
 
@@ -127,6 +129,12 @@ class Rewriter:
             is_pure = spellings.spelled(source) or source.target in OPS or _is_size(source)
             if is_pure and not source.users:
                 self.erase(source)
+
+
+def _takes_any_layout(node: Node) -> bool:
+    if call := spellings.match(node, "reshape", "flatten"):
+        return storage(value(node)) != storage(value(call.input)) and node.target != "view"
+    return bool(spellings.match(node, "transpose", "permute", "contiguous"))
 
 
 def _is_size(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Tidy symbolic sizes, so that asking a tensor for its shape does not count as reading it."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,18 @@ def fix_image_sizes(graph: Graph) -> None:
             "symbolic sizes. Pass dynamic=False to torch.compile.",
             stacklevel=1,
         )
+
+
+def as_arguments(shape: Sequence[Any], graph: Graph) -> list[Any]:
+    """Each size as a number, or as the input of the graph that holds it, or else as -1."""
+    if not free_symbols(list(shape)):
+        return list(map(int, shape))
+    inputs = {
+        value(x).node.expr: x
+        for x in graph.find_nodes(op="placeholder")
+        if isinstance(value(x), torch.SymInt)
+    }
+    return [inputs.get(size.node.expr, -1) if free_symbols(size) else int(size) for size in shape]
 
 
 def _substitute(node: Node, replacement: Any) -> None:

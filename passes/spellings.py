@@ -20,17 +20,9 @@ class _Spelling:
     defaults: dict[str, Any]
 
 
-VIEWS = (
-    "reshape",
-    "permute",
-    "transpose",
-    "flatten",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-    "expand",
-    "getitem",
-)
+RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+VIEWS = (*RESHAPES, "permute", "transpose", "expand", "getitem")
+SPLITS = ("unbind", "chunk", "split")
 
 _SPELLINGS: dict[Any, _Spelling] = {}
 _KEYWORD_ALIASES = {"axis": "dim", "self": "input"}
@@ -58,7 +50,7 @@ _spell("and", "input other", "__and__", operator.and_, "logical_and", torch.logi
 _spell("le", "input other", "__le__")
 _spell("ge", "input other", "__ge__")
 _spell("matmul", "input other", "__matmul__")
-for _unary in ("sigmoid", "tanh", "erf", "neg", "rsqrt", "square", "item", "float", "bool"):
+for _unary in ("sigmoid", "tanh", "erf", "neg", "rsqrt", "square", "item", "float", "bool", "clone"):
     _spell(_unary, "input")
 _spell("clamp", "input", "clip", torch.clip, min=None, max=None)
 _spell("mean", "input dim", keepdim=False, dtype=None)
@@ -86,6 +78,23 @@ _spell(
     is_causal=False,
     scale=None,
     enable_gqa=False,
+)
+_spell(
+    "multi_head_attention_forward",
+    "query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias bias_k bias_v add_zero_attn "
+    "dropout_p out_proj_weight out_proj_bias",
+    training=True,
+    key_padding_mask=None,
+    need_weights=True,
+    attn_mask=None,
+    use_separate_proj_weight=False,
+    q_proj_weight=None,
+    k_proj_weight=None,
+    v_proj_weight=None,
+    static_k=None,
+    static_v=None,
+    average_attn_weights=True,
+    is_causal=False,
 )
 _spell("dropout", "input", p=0.5, training=True, inplace=False)
 _spell(
@@ -120,6 +129,7 @@ _spell("getitem", "input index", "__getitem__")
 _spell("cat", "tensors", torch.concat, dim=0)
 _spell("arange", "end", device=None, dtype=None)
 _spell("new_ones", "input *shape", device=None, dtype=None)
+_spell("new_zeros", "input *shape", device=None, dtype=None)
 _spell("zeros", "*shape", device=None, dtype=None)
 _spell("tensor", "data", device=None, dtype=None)
 
@@ -193,6 +203,6 @@ def beneath_widening(node: Any) -> Any:
 
 def beneath_layout(node: Any) -> Any:
     """Our ops read any strides, so they take a value from before a copy that only changes its layout."""
-    while call := match(node, "contiguous", "restride"):
+    while call := match(node, "contiguous", "restride", "clone"):
         node = call.input
     return node

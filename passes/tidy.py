@@ -1,10 +1,11 @@
 """Drop what does nothing: dropout in evaluation, and casts, copies and reshapes that return their input."""
 
+import torch
 from torch.fx import Graph, Node
 
 from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, tensors_in, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import VIEWS, match
+from encfuse.passes.spellings import SPLITS, VIEWS, match, spelled
 
 
 def drop_idle_dropout(graph: Graph) -> None:
@@ -21,9 +22,20 @@ def drop_idle_dropout(graph: Graph) -> None:
             node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))
 
 
+def detach_new_zeros(graph: Graph) -> None:
+    """`x.new_zeros(...)` does not read `x`, so what is made of it can be a constant."""
+    for node in graph.find_nodes(op="call_method", target="new_zeros"):
+        if match(node, "new_zeros"):
+            like = {"dtype": value(node).dtype, "device": value(node).device}
+            with graph.inserting_before(node):
+                zeros = graph.call_function(torch.zeros, node.args[1:], like)
+            node.replace_all_uses_with(zeros, propagate_meta=True)
+            graph.erase_node(node)
+
+
 def drop_unread(node: Node, rewriter: Rewriter) -> None:
-    """A view or a copy that nothing reads would still count as a reader."""
-    if not node.users and match(node, "contiguous", *VIEWS):
+    """A tensor that nothing reads would still count as a reader."""
+    if not node.users and is_tensor(node) and (call := spelled(node)) and call.name != "dropout":
         rewriter.erase(node)
 
 
@@ -58,6 +70,7 @@ def spell_out_restride(node: Node, rewriter: Rewriter) -> None:
 
 def refresh_view(node: Node, _: Rewriter) -> None:
     """The example value of a view of a replaced node still points into the old node's memory."""
-    call = match(node, *VIEWS)
-    if call and is_tensor(call.input) and storage(value(node)) != storage(value(call.input)):
+    call = match(node, *VIEWS, *SPLITS)
+    sources = call and {storage(x) for x in tensors_in(value(call.input))}
+    if sources and not sources.issuperset(map(storage, tensors_in(value(node)))):
         node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))

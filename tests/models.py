@@ -102,6 +102,13 @@ class rewritten:
     def __call__(self, *args, **kwargs):
         return self._call(*args, **kwargs)
 
+    def report(self):
+        """What `encfuse.explain` would say, without a second trace."""
+        report = encfuse.Report()
+        for graph in self.graphs:
+            report._add(graph)
+        return report
+
 
 def widen(inputs):
     return tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, inputs)
@@ -121,6 +128,11 @@ def profiled_kernels(function):
         torch.cuda.synchronize()
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
+
+
+def left_in_layers(report):
+    """The operators left to Inductor inside modules whose path holds a number."""
+    return Counter(x.operator for x in report.unfused if any(map(str.isdigit, x.module.split("."))))
 
 
 def ops_of(model, *args, **kwargs):

@@ -21,7 +21,7 @@ gpu = pytest.mark.gpu
 @pytest.mark.parametrize("name", MODELS)
 def test_every_layer_is_matched(name, attention):
     report = encfuse.explain(build(name, attention=attention), **inputs_for(name))
-    layers = LAYERS * (2 if name == "CLIPModel" else 1)
+    layers = LAYERS * (2 if name == "CLIPModel" else 1) + (name == "SiglipVisionModel")  # its pooling head
     assert report.ops["attention"] == report.ops["parallel_linear"] == layers
     assert report.ops["patch_embed"] == ("Text" not in name)
     assert not [left for left in report.unfused if ".layers." in left.module]

@@ -126,6 +126,17 @@ def input_is_written_through_dropout(x, w, b):
 
 LINEAR_CASES = {
     "residual": (lambda x, w, b: x + F.linear(x, w, b), {"linear": 1}, []),
+    "residual of another shape": (
+        lambda x, w, b: F.layer_norm(x.view(7, 10, -1) + F.linear(x, w).view(7, 10, -1), (WIDTH,)),
+        {"linear_norm": 1},
+        [],
+    ),
+    "rows are recut": (
+        lambda x, w, b: F.layer_norm(x.view(35, -1) + F.linear(x, w).view(35, -1), (2 * WIDTH,)),
+        {"linear": 1, "layer_norm": 1},
+        ["add"],
+    ),
+    "overwritten by a copy": (lambda x, w, b: F.linear(x, w).copy_(F.linear(x, w.T)) + x, {"linear": 1}, []),
     "scaled residual": (lambda x, w, b: torch.add(x, F.linear(x, w, b), alpha=2), {"linear": 1}, ["add"]),
     "broadcast addend": (lambda x, w, b: F.linear(x, w) + b, {"linear": 1}, ["add"]),
     "transposed residual": (
@@ -288,6 +299,26 @@ def test_attention_masks(case):
     assert {name for name in present if present[name]} == expected
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_copies_of_a_packed_projection_go_if_their_rows_are_whole(interleaved):
+    def function(packed):
+        parts = packed.unflatten(-1, (-1, 3)).unbind(-1) if interleaved else packed.chunk(3, -1)
+        return SDPA(*(x.contiguous().view(2, 20, 2, 32).transpose(1, 2) for x in parts))
+
+    assert leftovers(run(function, half(2, 20, 192))[1]) == ["contiguous"] * 3 * interleaved
+
+
+@pytest.mark.parametrize("other_shape", [False, True])
+def test_mask_added_to_a_view_of_the_scores(other_shape):
+    def function(q, k, v, _, bias):
+        scores = (q @ k.transpose(-1, -2)).view(3, 2, 20, 20) + bias[:, None]
+        return scores.view(v.shape[0], -1, 20, 20).softmax(-1) @ v
+
+    q, k, v, *masks = attention_operands()
+    made, _ = run(function, q / 4, k, v.view(6, 1, 20, 32) if other_shape else v, *masks)
+    assert ("attention" in made) != other_shape
+
+
 def test_attention_whose_weights_are_read():
     def function(q, k, v, _, bias):
         weights = F.softmax(q @ k.transpose(2, 3) * 0.2 + bias, dim=-1, dtype=torch.float32).to(q.dtype)
@@ -314,6 +345,13 @@ def test_only_whole_patches_are_embedded(stride, padding, fuses):
 def test_patches_merge_in_one_order_only(across_first):
     corners = [(y, x) if across_first else (x, y) for y in (0, 1) for x in (0, 1)]
     made, _ = run(lambda image: torch.cat([image[:, y::2, x::2] for y, x in corners], -1), half(2, 12, 12, 8))
+    assert made == ({} if across_first else {"patch_merge": 1})
+
+
+@pytest.mark.parametrize("across_first", [False, True])
+def test_patches_merge_by_a_reshape_too(across_first):
+    order = (0, 1, 3, 2, 4, 5) if across_first else (0, 1, 3, 4, 2, 5)
+    made, _ = run(lambda image: image.view(2, 6, 2, 6, 2, 8).permute(order).flatten(3), half(2, 12, 12, 8))
     assert made == ({} if across_first else {"patch_merge": 1})
 
 
