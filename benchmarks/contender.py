@@ -117,6 +117,8 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
     report, sys.stdout = sys.stdout, sys.stderr
     make, attention = CONTENDERS[contender]
     model, inputs = ROWS[name].build()
+    # Otherwise an fp32 convolution's rounding would hide any error of the matrix products.
+    torch.backends.cudnn.allow_tf32 = contender != "eager" or ROWS[name].allows_tf32
 
     def backends() -> contextlib.AbstractContextManager[Any]:
         return (
@@ -125,7 +127,7 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
             else contextlib.nullcontext()
         )
 
-    with backends():
+    with ROWS[name].settings(), backends():
         call = make(model, inputs)
         figures: dict[str, Any] = {"first_call_s": seconds(call)}
         for _ in range(3):
@@ -133,7 +135,7 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
         outputs = [x.clone() for x in tensors_in(call())]
     figures["errors"] = _errors(outputs, name)
     del outputs
-    with backends():
+    with ROWS[name].settings(), backends():
         gc.collect()
         torch.cuda.empty_cache()
         print("ready", file=report, flush=True)

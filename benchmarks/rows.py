@@ -1,6 +1,7 @@
 """The benchmark's rows: stock models with seeded random weights, and their inputs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,18 +21,34 @@ class Family:
     config: dict[str, Any]
     inputs: Callable[[int, torch.dtype], Inputs]
 
+    def model(self) -> torch.nn.Module:
+        if self.model_class == "CLIPEncoderLayer":
+            config = transformers.CLIPTextConfig(**self.config, attn_implementation="sdpa")
+            return transformers.models.clip.modeling_clip.CLIPEncoderLayer(config)
+        model_class = getattr(transformers, self.model_class)
+        return model_class(model_class.config_class(**self.config))
+
 
 @dataclass(frozen=True)
 class Row:
     family: Family
     batch: int
     dtype: torch.dtype
+    autocast: torch.dtype | None = None
+    allows_tf32: bool = False
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """Every contender runs under these."""
+        torch.set_float32_matmul_precision("high" if self.allows_tf32 else "highest")
+        with torch.autocast("cuda", self.autocast, enabled=self.autocast is not None, cache_enabled=False):
+            yield
+        torch.set_float32_matmul_precision("highest")
 
     def build(self) -> tuple[torch.nn.Module, Inputs]:
         torch.manual_seed(0)
-        model_class = getattr(transformers, self.family.model_class)
         with torch.device("cuda"):
-            model = randomise(model_class(model_class.config_class(**self.family.config)))
+            model = randomise(self.family.model())
             for name, parameter in model.named_parameters():
                 if name.endswith("q_norm.weight"):  # Gemma's scale is 1, and scores of size 8 make it chaotic
                     parameter.data /= len(parameter) ** 0.5
@@ -42,6 +59,11 @@ def _captions(batch: int, _: torch.dtype) -> Inputs:
     lengths = torch.randint(6, 78, (batch, 1))
     ids = torch.randint(0, 49406, (batch, 77)).masked_fill(torch.arange(77) >= lengths - 1, 49407)
     return {"input_ids": ids, "attention_mask": (torch.arange(77) < lengths).long()}
+
+
+def _masked_states(batch: int, dtype: torch.dtype) -> Inputs:
+    mask = torch.full((batch, 1, 77, 77), torch.finfo(dtype).min, dtype=dtype).triu(1)
+    return {"hidden_states": torch.randn(batch, 77, 768, dtype=dtype), "attention_mask": mask}
 
 
 def _images(height: int, width: int) -> Callable[[int, torch.dtype], Inputs]:
@@ -75,6 +97,8 @@ def _gemma(width: int, layers: int, heads: int, mlp: int, budget: int, **more: A
 
 TEXT_L = Family("CLIPTextModel", _tower(768, 12, 12, 3072), _captions)
 VIT_B32 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=32), _images(224, 224))
+TEXT_LAYER = Family("CLIPEncoderLayer", TEXT_L.config, _masked_states)
+VIT_B16 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=16), _images(224, 224))
 VIT_L14 = Family("CLIPVisionModel", _tower(1024, 24, 16, 4096, patch_size=14), _images(224, 224))
 
 SWIN_T = _swin("SwinModel", 96, [2, 2, 6, 2], 7, (224, 224))
@@ -88,10 +112,12 @@ SIGLIP_SO400M = Family(
 )
 
 ROWS = {
+    "text-1-fp32": Row(TEXT_L, 1, F32),
     "text-1": Row(TEXT_L, 1, F16),
     "text-256": Row(TEXT_L, 256, F16),
     "b32-1": Row(VIT_B32, 1, F16),
     "b32-256": Row(VIT_B32, 256, F16),
+    "b16-64-fp32": Row(VIT_B16, 64, F32),
     "l14-1": Row(VIT_L14, 1, F16),
     "l14-64": Row(VIT_L14, 64, F16),
     "swin-t-1": Row(SWIN_T, 1, F16),
@@ -105,4 +131,10 @@ ROWS = {
     "donut-1": Row(DONUT, 1, BF16),
     "swin-l-2": Row(SWIN_L_BACKBONE, 2, F16),
     "swinv2-b-32": Row(SWINV2_B, 32, BF16),
+    "layer-1-fp32": Row(TEXT_LAYER, 1, F32),
+    "swin-t-1-fp32": Row(SWIN_T, 1, F32),
+    "swin-t-64-fp32": Row(SWIN_T, 64, F32),
+    "b16-64-tf32": Row(VIT_B16, 64, F32, allows_tf32=True),
+    "b16-64-auto": Row(VIT_B16, 64, F32, autocast=F16),
+    "swin-t-64-auto": Row(SWIN_T, 64, F32, autocast=F16),
 }

@@ -1,6 +1,8 @@
 // The layouts in which the tensor cores keep sums and left operands in registers.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
+
 #include "element.cuh"
 
 namespace encfuse {
@@ -28,9 +30,29 @@ struct Accumulator {
   }
 };
 
-// A 16 x 16 left operand in registers, laid out like 16 columns of an accumulator.
+// 16 rows by 32 bytes of an operand in registers. With 16-bit elements, laid out like 16 columns of an
+// accumulator.
 struct Fragment {
   uint32_t words[4];
+
+  // From shared memory. Lane `i` gives the address of packet `i / 16` in row `i % 16`.
+  template <class Instruction = cute::SM75_U32x4_LDSM_N>
+  static ENCFUSE_DEVICE Fragment load(const void* lane_address) {
+    Fragment fragment;
+    auto& [a, b, c, d] = fragment.words;
+    Instruction::copy(*static_cast<const cute::uint128_t*>(lane_address), a, b, c, d);
+    return fragment;
+  }
+
+  ENCFUSE_DEVICE void store(void* shared) const {
+    *static_cast<uint4*>(shared) = {words[0], words[1], words[2], words[3]};
+  }
+
+  // Keeps the compiler from working it out between two asynchronous products.
+  ENCFUSE_DEVICE void pin() {
+#pragma unroll
+    for (uint32_t& word : words) asm volatile("" : "+r"(word)::"memory");
+  }
 
   // Rounds `element(0)` to `element(7)`, which are numbered as in an accumulator.
   template <class T, class Element>
@@ -43,7 +65,8 @@ struct Fragment {
 // A bias for the columns of an accumulator, still packed.
 template <class T, int kColumns>
 struct BiasRow {
-  uint32_t pairs[kColumns / 8];
+  using Pair = Vector<T, 2>;
+  Pair pairs[kColumns / 8];
 
   // A null bias, and what lies past `columns`, are zeros.
   static ENCFUSE_DEVICE BiasRow load(const T* bias, int columns) {
@@ -51,15 +74,12 @@ struct BiasRow {
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       const int column = Accumulator<kColumns>::column(4 * i);
-      row.pairs[i] = bias && column < columns ? *reinterpret_cast<const uint32_t*>(bias + column) : 0;
+      row.pairs[i] = bias && column < columns ? Pair::load(bias + column) : Pair{};
     }
     return row;
   }
 
-  ENCFUSE_DEVICE float operator[](int i) const {
-    const float2 pair = unpack<T>(pairs[i / 4]);
-    return i % 2 ? pair.y : pair.x;
-  }
+  ENCFUSE_DEVICE float operator[](int i) const { return pairs[i / 4][i % 2]; }
 
   template <int kFirstColumn = 0, int kAllColumns>
   ENCFUSE_DEVICE void fill(Accumulator<kAllColumns>& sums) const {

@@ -12,6 +12,7 @@
 #include "pipeline.cuh"
 #include "softmax.cuh"
 #include "staging.cuh"
+#include "warp_mma.cuh"
 
 namespace encfuse {
 
@@ -33,19 +34,21 @@ struct AttentionParams {
 };
 
 // `KeyMask` and `Bias` are element types, or void.
-template <class T, int kHeadSize, int kKeys, int kWarpgroups, bool kSplitsKeys, class KeyMask, class Bias>
+template <class Operand, int kHeadSize, int kKeys, int kWarpgroups, bool kSplitsKeys, class KeyMask,
+          class Bias>
 struct Attention {
   using Params = AttentionParams;
+  using T = Stored<Operand>;
   using Block = Roles<kWarpgroups, 1>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
   static constexpr bool kHasKeyMask = !std::is_void_v<KeyMask>, kHasBias = !std::is_void_v<Bias>;
 
   // Channels past the head size are zeros that the copy engine makes up.
   static constexpr int kChannels = round_up(kHeadSize, kStepDepth);
-  static constexpr int kPanels = ceil_div(kChannels, kPanelColumns);
+  static constexpr int kPanels = ceil_div(kChannels, kPanelColumns<T>);
   static constexpr int kQuerySlots = 2;
   static constexpr int kMaskWords = ceil_div(kKeys, 32);
-  static_assert(kKeys % kStepDepth == 0 && kPanels <= 2);
+  static_assert(kKeys % kStepDepth == 0 && kChannels <= 128);
 
   using QueryTile = uint8_t[kPanels][kWarpgroupRows * kPanelRowBytes];
   struct Stage {
@@ -113,7 +116,7 @@ struct Attention {
           if (!leader) continue;
           handoff.expect(sizeof(QueryTile));
           for (int panel = 0; panel < kPanels; ++panel) {
-            p.query.load(shared.queries[slot][warpgroup][panel], handoff.arrival(), panel * kPanelColumns,
+            p.query.load(shared.queries[slot][warpgroup][panel], handoff.arrival(), panel * kPanelColumns<T>,
                          item.first_row + tile * kWarpgroupRows, item.head, item.batch);
           }
         }
@@ -129,7 +132,7 @@ struct Attention {
         if (leader) {
           control.handoff.expect(sizeof(Stage));
           for (int panel = 0; panel < kPanels; ++panel) {
-            const int channel = panel * kPanelColumns;
+            const int channel = panel * kPanelColumns<T>;
             p.key.load(stage.keys[panel], control.handoff.arrival(), channel, key, item.head, item.batch);
             p.value.load(stage.values[panel], control.handoff.arrival(), channel, key, item.head, item.batch);
           }
@@ -192,6 +195,78 @@ struct Attention {
       }
     }
 
+    // wgmma cannot transpose 32-bit values, so with those each warp multiplies on its own.
+    static constexpr bool kWarpsWorkAlone = sizeof(T) == 4;
+    using Square = warp_mma::Square<Operand>;
+
+    template <class Panels>
+    static ENCFUSE_DEVICE auto elements_of(const Panels& panels) {
+      return [&](unsigned row, unsigned column) {
+        const uint8_t* packet =
+            panels[column / kPanelColumns<T>] + swizzled(row, column / kPacketSize<T> % 8);
+        return reinterpret_cast<const T*>(packet) + column % kPacketSize<T>;
+      };
+    }
+
+    ENCFUSE_DEVICE Accumulator<kKeys> score(const QueryTile& queries, const Stage& stage) const {
+      Accumulator<kKeys> scores;
+      if constexpr (kWarpsWorkAlone) {
+        scores = {};
+#pragma unroll
+        for (int channel = 0; channel < kChannels; channel += kStepDepth) {
+          const Square own = Square::load(elements_of(queries), (warp_row - tile_row) & 0x30, channel);
+          warp_mma::times_transposed(scores, own, elements_of(stage.keys), channel);
+        }
+      } else {
+        wgmma::begin();
+#pragma unroll
+        for (int step = 0; step < kChannels / kStepDepth; ++step) {
+          auto of = [&](auto& panels) {
+            return Panel::at(panels[step / kPanelSteps]).at_step(step % kPanelSteps);
+          };
+          wgmma::times_transposed<T>(scores, of(queries), of(stage.keys), step > 0);
+        }
+        wgmma::commit();
+        wgmma::wait();
+        scores.pin();
+      }
+      return scores;
+    }
+
+    ENCFUSE_DEVICE void add_values(const Accumulator<kKeys>& scores, const float (&rescale)[2],
+                                   const Stage& stage) {
+      constexpr int kSteps = kKeys / kStepDepth;
+      auto weights_of = [&](int step) { return Square::of([&](int i) { return scores[8 * step + i]; }); };
+      auto rescale_output = [&] {
+#pragma unroll
+        for (int i = 0; i < kChannels / 2; ++i) output[i] *= rescale[output.half(i)];
+      };
+      if constexpr (kWarpsWorkAlone) {
+        rescale_output();
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step)
+          warp_mma::times(output, weights_of(step), elements_of(stage.values), step * kStepDepth);
+      } else {
+        constexpr int kFirstPanel = least(kChannels, kPanelColumns<T>);
+        Fragment weights[kSteps];
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) weights[step] = weights_of(step).parts[0].high;
+        rescale_output();
+        output.pin();
+        wgmma::begin();
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          auto values = [&](int panel) { return Panel::at(stage.values[panel]).down(step * kStepDepth); };
+          wgmma::times<T, 0, kFirstPanel>(output, weights[step], values(0));
+          if constexpr (kPanels == 2)
+            wgmma::times<T, kFirstPanel, kChannels - kFirstPanel>(output, weights[step], values(1));
+        }
+        wgmma::commit();
+        wgmma::wait();
+        output.pin();
+      }
+    }
+
     ENCFUSE_DEVICE void attend(const QueryTile& queries, const Stage& stage, const StageControl& control,
                                int key) {
       uint32_t visible[kMaskWords];
@@ -202,45 +277,15 @@ struct Attention {
         visible[word] = kHasKeyMask ? control.visible[word] : whole;
         any |= visible[word] != 0, all &= visible[word] == whole;
       }
-      if (!any || (p.causal && key >= tile_row + kWarpgroupRows)) return;
+      const int end_row = kWarpsWorkAlone ? warp_row + kWarpRows : tile_row + kWarpgroupRows;
+      if (!any || (p.causal && key >= end_row) || (kWarpsWorkAlone && warp_row >= p.queries)) return;
 
-      Accumulator<kKeys> scores;
-      wgmma::begin();
-#pragma unroll
-      for (int channel = 0; channel < kChannels; channel += kStepDepth) {
-        const int panel = channel / kPanelColumns, column = channel % kPanelColumns;
-        wgmma::times_transposed<T>(scores, Panel::at(queries[panel]).right(column),
-                                   Panel::at(stage.keys[panel]).right(column), channel > 0);
-      }
-      wgmma::commit();
-      wgmma::wait();
-      scores.pin();
-
+      Accumulator<kKeys> scores = score(queries, stage);
       if constexpr (kHasBias) add_bias(scores, key);
       if (!all) hide(scores, key, visible);
       float rescale[2];
       softmax.update(scores, rescale);
-      Fragment weights[kKeys / kStepDepth];
-#pragma unroll
-      for (int step = 0; step < kKeys / kStepDepth; ++step) {
-        weights[step] = Fragment::of<T>([&](int i) { return scores[8 * step + i]; });
-      }
-#pragma unroll
-      for (int i = 0; i < kChannels / 2; ++i) output[i] *= rescale[output.half(i)];
-
-      output.pin();
-      wgmma::begin();
-#pragma unroll
-      for (int step = 0; step < kKeys / kStepDepth; ++step) {
-        auto values = [&](int panel) { return Panel::at(stage.values[panel]).down(step * kStepDepth); };
-        wgmma::times<T, 0, least(kChannels, kPanelColumns)>(output, weights[step], values(0));
-        if constexpr (kPanels == 2) {
-          wgmma::times<T, kPanelColumns, kChannels - kPanelColumns>(output, weights[step], values(1));
-        }
-      }
-      wgmma::commit();
-      wgmma::wait();
-      output.pin();
+      add_values(scores, rescale, stage);
     }
 
     // Adds the other warpgroups' shares of the keys to the first's.
@@ -296,19 +341,19 @@ struct Attention {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float total = softmax.total(half);
-        empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean;
+        empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean && warp_row < p.queries;
         factors[half] = __fdividef(1.0f, empty[half] ? p.keys : total);
         if (total == 0.0f && p.empty_rows == EmptyRows::zero) factors[half] = 0.0f;
       }
       if ((kHasKeyMask || kHasBias) && (empty[0] || empty[1])) average_values(empty);
 
-      using Strip = Strips<kChannels>;
+      using Strip = Strips<T, kChannels>;
       const int stride = p.heads.value * kHeadSize;
       T* destination = static_cast<T*>(p.output) + (int64_t{item.batch} * p.queries + warp_row) * stride +
                        item.head * kHeadSize;
 #pragma unroll
       for (int strip = 0; strip < Strip::kCount; ++strip) {
-        Vector<T> vectors[Strip::kVectors];
+        Packet<T> vectors[Strip::kVectors];
         Strip::transpose(strip, staging, vectors, [&](int i) { return output[i] * factors[output.half(i)]; });
 #pragma unroll
         for (int i = 0; i < Strip::kVectors; ++i) {

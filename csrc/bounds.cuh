@@ -12,29 +12,43 @@ struct BoundsAddresses {
 
 template <class T>
 struct Bounds {
-  Pair<T> lower, upper;
+  Word<T> lower, upper;
 
-  ENCFUSE_DEVICE Bounds(const BoundsAddresses& at) {
-    lower.x = lower.y = at.lower ? *static_cast<const T*>(at.lower) : T(-INFINITY);
-    upper.x = upper.y = at.upper ? *static_cast<const T*>(at.upper) : T(INFINITY);
+  static ENCFUSE_DEVICE Word<T> read(const void* bound, float absent) {
+    const T value = bound ? *static_cast<const T*>(bound) : T(absent);
+    if constexpr (sizeof(T) == 4) {
+      return value;
+    } else {
+      return {value, value};
+    }
   }
 
-  ENCFUSE_DEVICE uint32_t operator()(uint32_t pair) const {
-    const Pair<T> clipped = __hmin2_nan(__hmax2_nan(reinterpret_cast<Pair<T>&>(pair), lower), upper);
-    return reinterpret_cast<const uint32_t&>(clipped);
+  ENCFUSE_DEVICE Bounds(const BoundsAddresses& at)
+      : lower(read(at.lower, -INFINITY)), upper(read(at.upper, INFINITY)) {}
+
+  template <int kSize>
+  ENCFUSE_DEVICE Vector<T, kSize> operator()(const Vector<T, kSize>& vector) const {
+    return vector.of_words([&](int i) {
+      Word<T> x = vector.word(i);
+      if constexpr (sizeof(T) == 4) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(lower));
+        asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(upper));
+        return x;
+      } else {
+        return __hmin2_nan(__hmax2_nan(x, lower), upper);
+      }
+    });
   }
 
-  ENCFUSE_DEVICE Vector<T> operator()(Vector<T> vector) const {
-#pragma unroll
-    for (uint32_t& pair : vector.words) pair = (*this)(pair);
-    return vector;
+  // Rounds and clips elements `i` and `i + 1` of an accumulator.
+  template <class Sums>
+  ENCFUSE_DEVICE Vector<T, 2> pair_at(const Sums& sums, int i) const {
+    return (*this)(Vector<T, 2>::of([&](int next) { return sums[i + next]; }));
   }
 
-  // Rounds and clips element `i` of an accumulator, together with its neighbour.
   template <class Sums>
   ENCFUSE_DEVICE float at(const Sums& sums, int i) const {
-    const float2 pair = unpack<T>((*this)(pack<T>(sums[i & ~1], sums[i | 1])));
-    return i % 2 ? pair.y : pair.x;
+    return pair_at(sums, i & ~1)[i % 2];
   }
 };
 

@@ -14,6 +14,10 @@ namespace encfuse {
 using f16 = __half;
 using bf16 = __nv_bfloat16;
 using f32 = float;
+struct tf32;  // as a product's operand: fp32 that the user allows the tensor cores to round
+
+template <class Operand>
+using Stored = std::conditional_t<std::is_same_v<Operand, tf32>, f32, Operand>;
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -50,13 +54,14 @@ ENCFUSE_DEVICE Layout& shared_memory() {
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, uint32_t(__cvta_generic_to_shared(bytes)), 0)));
 }
 
-// Two 16-bit elements in one register.
+// The elements that share a register.
 template <class T>
-using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+using Word = std::conditional_t<sizeof(T) == 4, float,
+                                std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>>;
 
 template <class T>
 ENCFUSE_DEVICE uint32_t pack(float low, float high) {
-  Pair<T> pair;
+  Word<T> pair;
   if constexpr (std::is_same_v<T, f16>) {
     pair = __floats2half2_rn(low, high);
   } else {
@@ -82,6 +87,11 @@ struct Vector {
 
   static ENCFUSE_DEVICE Vector load(const void* address) {
     Vector vector;
+    if constexpr (kWords == 1) vector.words[0] = *static_cast<const uint32_t*>(address);
+    if constexpr (kWords == 2) {
+      const uint2 both = *static_cast<const uint2*>(address);
+      vector.words[0] = both.x, vector.words[1] = both.y;
+    }
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i) {
       const uint4 part = static_cast<const uint4*>(address)[i];
@@ -97,12 +107,17 @@ struct Vector {
   }
 
   ENCFUSE_DEVICE void store_shared(void* address) const {
-    static_assert(kWords == 4);
-    *static_cast<uint4*>(address) = make_uint4(words[0], words[1], words[2], words[3]);
+    if constexpr (kWords == 1) *static_cast<uint32_t*>(address) = words[0];
+    if constexpr (kWords == 2) *static_cast<uint2*>(address) = {words[0], words[1]};
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i) {
+      static_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    }
   }
 
   // To global memory.
   ENCFUSE_DEVICE void store(void* address) const {
+    static_assert(kWords % 4 == 0);
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i) {
       // Written as a uint4, the store is sometimes split into four.
@@ -111,7 +126,7 @@ struct Vector {
     }
   }
 
-  // Rounds `element(0)` to `element(7)`.
+  // Rounds `element(0)`, `element(1)` and so on.
   template <class Element>
   static ENCFUSE_DEVICE Vector of(Element element) {
     Vector vector;
@@ -135,6 +150,11 @@ struct Vector {
     }
   }
 
+  template <class To>
+  ENCFUSE_DEVICE Vector<To, kSize> to() const {
+    return Vector<To, kSize>::of([&](int i) { return (*this)[i]; });
+  }
+
   ENCFUSE_DEVICE float sum() const {
     static_assert(kSize == 8);
     const Vector& x = *this;
@@ -148,33 +168,40 @@ struct Vector {
     return squares;
   }
 
-  ENCFUSE_DEVICE Vector normalised(float mean, float scale, const Vector& weight, const Vector& bias) const {
-    return of([&](int i) { return fmaf(((*this)[i] - mean) * scale, weight[i], bias[i]); });
+  template <class To = T, class Weights>
+  ENCFUSE_DEVICE Vector<To, kSize> normalised(float mean, float scale, const Weights& weight,
+                                              const Weights& bias) const {
+    return Vector<To, kSize>::of(
+        [&](int i) { return fmaf(((*this)[i] - mean) * scale, weight[i], bias[i]); });
   }
 
   ENCFUSE_DEVICE Vector operator+(const Vector& other) const {
-    if constexpr (sizeof(T) == 4) {
-      return of([&](int i) { return (*this)[i] + other[i]; });
-    } else {
-      return paired(other, [](Pair<T> a, Pair<T> b) { return __hadd2(a, b); });
-    }
+    return of_words([&](int i) { return word(i) + other.word(i); });
   }
 
   ENCFUSE_DEVICE Vector operator*(const Vector& other) const {
-    return paired(other, [](Pair<T> a, Pair<T> b) { return __hmul2(a, b); });
+    return of_words([&](int i) { return word(i) * other.word(i); });
   }
 
-  ENCFUSE_DEVICE Pair<T> pair(int i) const { return reinterpret_cast<const Pair<T>&>(words[i]); }
-  ENCFUSE_DEVICE void set_pair(int i, Pair<T> pair) { words[i] = reinterpret_cast<const uint32_t&>(pair); }
+  ENCFUSE_DEVICE Word<T> word(int i) const { return reinterpret_cast<const Word<T>&>(words[i]); }
 
-  template <class Operation>
-  ENCFUSE_DEVICE Vector paired(const Vector& other, Operation operation) const {
-    Vector result;
+  template <class Source>
+  static ENCFUSE_DEVICE Vector of_words(Source source) {
+    Vector vector;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) result.set_pair(i, operation(pair(i), other.pair(i)));
-    return result;
+    for (int i = 0; i < kWords; ++i) {
+      const Word<T> word = source(i);
+      vector.words[i] = reinterpret_cast<const uint32_t&>(word);
+    }
+    return vector;
   }
 };
+
+// As many elements as one instruction moves.
+template <class T>
+constexpr int kPacketSize = 16 / sizeof(T);
+template <class T>
+using Packet = Vector<T, kPacketSize<T>>;
 
 struct RowNorm {
   const void* weight;  // may be null

@@ -19,8 +19,7 @@ struct Elementwise {
   using Params = ElementwiseParams;
   static constexpr int kThreads = 256, kBlocksPerSm = 1;
 
-  static constexpr int kSize = 16 / sizeof(T);
-  using Run = Vector<T, kSize>;
+  static constexpr int kSize = kPacketSize<T>;
 
   static ENCFUSE_DEVICE void run(const Params& p) {
     const T* input = static_cast<const T*>(p.input);
@@ -35,8 +34,8 @@ struct Elementwise {
     let_successor_start();
     wait_for_predecessor();
     if (first + kSize <= p.size && to_gates % kSize == 0) {
-      const auto value = Run::load(start), gate = Run::load(start + to_gates);
-      Run::of([&](int i) { return result(value[i], gate[i]); }).store(output + first);
+      const auto value = Packet<T>::load(start), gate = Packet<T>::load(start + to_gates);
+      Packet<T>::of([&](int i) { return result(value[i], gate[i]); }).store(output + first);
     } else {
 #pragma unroll 1
       for (int64_t i = first; i < min(first + kSize, p.size); ++i)

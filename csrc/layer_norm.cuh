@@ -76,8 +76,9 @@ struct MergedPatches {
   }
 };
 
-// `kRowThreads` threads hold a row in registers, `kVectors` vectors each.
-template <class T, int kRowThreads, int kVectors, class Source>
+// `kRowThreads` threads hold a row in registers, `kVectors` vectors each. Under autocast the three types
+// differ.
+template <class T, class Weight, class Output, int kRowThreads, int kVectors, class Source>
 struct LayerNorm {
   using Params = LayerNormParams;
   static constexpr int kThreads = kRowThreads < 128 ? 128 : kRowThreads, kBlocksPerSm = 1;
@@ -121,15 +122,17 @@ struct LayerNorm {
     const float per_element = 1.0f / p.width;
     wait_for_predecessor();
 
-    Vector<T> values[kVectors] = {}, weights[kVectors] = {}, biases[kVectors] = {}, addends[kVectors] = {};
+    Vector<T> values[kVectors] = {};
+    Vector<Weight> weights[kVectors] = {}, biases[kVectors] = {};
+    Vector<Output> results[kVectors] = {}, addends[kVectors] = {};
     auto load_norm = [&](const RowNorm& norm) {
       for_each_vector([&](int i, int column) {
-        weights[i] = Vector<T>::load_or(norm.weight, column, 1.0f);
-        if constexpr (!kIsSandwich) biases[i] = Vector<T>::load_or(norm.bias, column, 0.0f);
+        weights[i] = Vector<Weight>::load_or(norm.weight, column, 1.0f);
+        if constexpr (!kIsSandwich) biases[i] = Vector<Weight>::load_or(norm.bias, column, 0.0f);
       });
     };
     // Two passes: the variance of a row whose mean dwarfs its spread would cancel in one.
-    auto normalise = [&]<int kRound>(const RowNorm& norm) {
+    auto normalise = [&]<int kRound>(const auto& values, const RowNorm& norm) {
       float mean = 0.0f, squares = 0.0f;
       if (!kIsSandwich && p.centred) {
         for_each_vector([&](int i, int) { mean += values[i].sum(); });
@@ -137,21 +140,22 @@ struct LayerNorm {
       }
       for_each_vector([&](int i, int) { squares += values[i].squares_about(mean); });
       const float scale = rsqrtf(row_sum<2 * kRound + 1>(squares) * per_element + norm.epsilon);
-      for_each_vector(
-          [&](int i, int) { values[i] = values[i].normalised(mean, scale, weights[i], biases[i]); });
+      for_each_vector([&](int i, int) {
+        results[i] = values[i].template normalised<Output>(mean, scale, weights[i], biases[i]);
+      });
     };
     auto load_addends = [&] {
       for_each_vector([&](int i, int column) {
-        addends[i] = Vector<T>::load(static_cast<const T*>(p.residual) + row * p.width + column);
+        addends[i] = Vector<Output>::load(static_cast<const Output*>(p.residual) + row * p.width + column);
       });
     };
-    auto store = [&](void* rows, auto transform) {
+    auto store = [&]<class Element>(const Vector<Element>(&vectors)[kVectors], void* rows, auto transform) {
       if (!rows) return;
       for_each_vector([&](int i, int column) {
-        transform(values[i]).store(static_cast<T*>(rows) + row * p.width + column);
+        transform(vectors[i]).store(static_cast<Element*>(rows) + row * p.width + column);
       });
     };
-    auto as_is = [](const Vector<T>& vector) { return vector; };
+    auto as_is = [](const auto& vector) { return vector; };
 
     for_each_vector([&](int i, int column) { values[i] = Source::template fetch<T>(p, row, column); });
     load_norm(p.norm);
@@ -160,24 +164,24 @@ struct LayerNorm {
       const Bounds<T> clip(p.input_bounds);
       for_each_vector([&](int i, int) { values[i] = clip(values[i]); });
     } else {
-      store(p.kept, as_is);
+      store(values, p.kept, as_is);
       if (!p.output) return;
     }
-    normalise.template operator()<0>(p.norm);
+    normalise.template operator()<0>(values, p.norm);
     if (!Source::kAddsResidual && p.residual) {
       if constexpr (!kIsSandwich) load_addends();
-      for_each_vector([&](int i, int) { values[i] = values[i] + addends[i]; });
+      for_each_vector([&](int i, int) { results[i] = results[i] + addends[i]; });
     }
-    store(p.output, as_is);
+    store(results, p.output, as_is);
 
     if constexpr (kIsSandwich) {
-      const Bounds<T> clips[] = {p.copy_bounds[0], p.copy_bounds[1], p.copy_bounds[2]};
+      const Bounds<Output> clips[] = {p.copy_bounds[0], p.copy_bounds[1], p.copy_bounds[2]};
       if (p.has_next_norm) {
         load_norm(p.next_norm);
-        normalise.template operator()<1>(p.next_norm);
+        normalise.template operator()<1>(results, p.next_norm);
       }
 #pragma unroll
-      for (int copy = 0; copy < kMaxCopies; ++copy) store(p.copies[copy], clips[copy]);
+      for (int copy = 0; copy < kMaxCopies; ++copy) store(results, p.copies[copy], clips[copy]);
     }
   }
 };

@@ -4,6 +4,7 @@
 
 #include "dependent_launch.cuh"
 #include "linear_epilogue.cuh"
+#include "pieces.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
@@ -21,10 +22,12 @@ struct Tiling {
   static_assert(kTeams == 1 || kTeams == 2);
 };
 
-template <class T, class Tiles, class Epilogue>
+template <class Operand, class Tiles, class Epilogue>
 struct Linear {
   using Params = LinearParams;
-  using Block = Roles<Tiles::kTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm>;
+  using T = Stored<Operand>;
+  static constexpr bool kInPieces = kHasPieces<Operand>;
+  using Block = Roles<Tiles::kTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm, kInPieces>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
   static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
@@ -33,18 +36,22 @@ struct Linear {
 
   // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
   // regardless: the surplus is whatever follows in shared memory, and reaches only rows that are not stored.
+  // For fp32, a third panel takes the weight's low pieces.
   struct alignas(1024) Shared {
     Handoff handoffs[kMaxStages];
+    Handoff cut_weights[kMaxStages];  // from the helpers; they are never handed back
 
     ENCFUSE_DEVICE uint8_t* stage(const Params& p, int slot) {
       return reinterpret_cast<uint8_t*>(this + 1) + slot * (stage_rows(p) * kPanelRowBytes);
     }
     ENCFUSE_DEVICE uint8_t* staging(const Params& p, int warp) {
-      return stage(p, p.stages) + warp * Epilogue::kWarpStagingBytes;
+      return stage(p, p.stages) + warp * Epilogue::template kWarpStagingBytes<T>;
     }
   };
 
-  static ENCFUSE_DEVICE int stage_rows(const Params& p) { return p.tile_rows + Tiles::kColumns; }
+  static ENCFUSE_DEVICE int stage_rows(const Params& p) {
+    return p.tile_rows + (1 + kInPieces) * Tiles::kColumns;
+  }
 
   // The block's `index`th tile. Neighbouring blocks share rows, so the input leaves device memory once.
   static ENCFUSE_DEVICE LinearTile tile(const Params& p, int index) {
@@ -65,9 +72,9 @@ struct Linear {
 
   static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
     LinearTile t = tile(p, 0);
-    auto depth = [&](int panel) { return (t.first_panel + panel) * kPanelColumns; };
+    auto depth = [&](int panel) { return (t.first_panel + panel) * kPanelColumns<T>; };
     auto load_weight = [&](int panel, int slot) {
-      shared.handoffs[slot].expect(stage_rows(p) * kPanelRowBytes);
+      shared.handoffs[slot].expect((p.tile_rows + Tiles::kColumns) * kPanelRowBytes);
 #pragma unroll
       for (int i = 0; i < kWeightsInTile; ++i) {
         uint8_t* destination = shared.stage(p, slot) + (p.tile_rows + i * kOutputColumns) * kPanelRowBytes;
@@ -120,22 +127,22 @@ struct Linear {
 #pragma unroll 1
     for (int previous = -1;;) {
       const Panel input = stage.down(warpgroup_row), weight = stage.down(p.tile_rows);
-      auto step = [&](int depth) {
+      auto step = [&](int number) {
 #pragma unroll
         for (int slab = 0; slab < Tiles::kSlabs; ++slab) {
-          wgmma::times_transposed<T>(sums[slab], input.down(slab * kWarpgroupRows).right(depth),
-                                     weight.right(depth));
+          wgmma::times_transposed<Operand>(sums[slab], input.down(slab * kWarpgroupRows).at_step(number),
+                                           weight.at_step(number));
         }
       };
       wgmma::begin();
       step(0);
       const int slot = cursor.slot;
       cursor.advance();
-      step(16);
+      step(1);
       const bool next_is_full = shared.handoffs[cursor.slot].is_full(cursor);
-      step(32);
+      step(2);
       stage = first_stage.down(cursor.slot * stage_rows(p));
-      step(48);
+      step(3);
       wgmma::commit();
       wgmma::wait<1>();
       if (previous >= 0) shared.handoffs[previous].template release<kClusterSize>();
@@ -145,35 +152,120 @@ struct Linear {
     }
   }
 
+  // Cuts fp32 weights into pieces as they arrive. A helper keeps to its own slots, so it misses no lap.
+  static ENCFUSE_DEVICE void cut_weights(const Params& p, Shared& shared, int helper) {
+    constexpr int kPanelBytes = Tiles::kColumns * kPanelRowBytes, kWarpBytes = kWarpSize * 16;
+    constexpr int kAtOnce = Tiles::kColumns % 16 || kBlocksPerSm > 1 ? 2 : 4;
+    Cursor cursor{p.stages};
+    for (int index = 0; has_tile(p, index); ++index) {
+#pragma unroll 1
+      for (int panels = tile(p, index).panels; panels > 0; --panels, cursor.advance()) {
+        if (cursor.slot % kHelpers != helper) continue;
+        uint8_t* own = shared.stage(p, cursor.slot) + p.tile_rows * kPanelRowBytes + lane_index() * 16;
+        shared.handoffs[cursor.slot].wait_until_full(cursor);
+#ifndef NO_CUT
+#  pragma unroll 2
+        for (int first = 0; first < kPanelBytes; first += kAtOnce * kWarpBytes) {
+          Packet<f32> whole[kAtOnce];
+#  pragma unroll
+          for (int i = 0; i < kAtOnce; ++i) whole[i] = Packet<f32>::load(own + first + i * kWarpBytes);
+#  pragma unroll
+          for (int i = 0; i < kAtOnce; ++i) {
+            const auto [high, low] = Pieces::of(whole[i].words);
+            high.store(own + first + i * kWarpBytes);
+            low.store(own + first + i * kWarpBytes + kPanelBytes);
+          }
+        }
+#endif
+        fence_async_proxy();
+        __syncwarp();
+        if (lane_index() == 0) shared.cut_weights[cursor.slot].publish();
+      }
+    }
+  }
+
+  // The input is cut in registers. One warpgroup does that, and adds up, while the other multiplies.
+  static ENCFUSE_DEVICE void multiply_pieces(const Params& p, Shared& shared, Cursor& cursor, int panels,
+                                             int warp_row, Accumulator<Tiles::kColumns>& sums) {
+    static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1 && kClusterSize == 1);
+    const int row = min(warp_row + lane_index() % 16, p.tile_rows - 1);
+    Accumulator<Tiles::kColumns> fresh;
+#pragma unroll 1
+    for (; panels > 0; --panels, cursor.advance()) {
+      const uint8_t* stage = shared.stage(p, cursor.slot);
+      const Panel high = Panel::at(stage).down(p.tile_rows), low = high.down(Tiles::kColumns);
+      shared.handoffs[cursor.slot].wait_until_full(cursor);
+      Pieces input[kPanelSteps];
+#pragma unroll
+      for (int step = 0; step < kPanelSteps; ++step)
+        input[step] = Pieces::of(Fragment::load(stage + swizzled(row, 2 * step + lane_index() / 16)).words);
+      shared.cut_weights[cursor.slot].wait_until_full(cursor);
+
+      auto issue = [&](Fragment Pieces::* piece, Panel weight, bool is_first) {
+#pragma unroll
+        for (int step = 0; step < kPanelSteps; ++step)
+          wgmma::times_transposed<Operand>(fresh, input[step].*piece, weight.at_step(step),
+                                           !is_first || step > 0);
+      };
+#pragma unroll
+      for (Pieces& pieces : input) pieces.high.pin(), pieces.low.pin();
+#ifdef TURNS
+      if (Tiles::kTeamWarpgroups == 2) cutlass::arch::NamedBarrier::sync(256, warp_row / 64);
+#endif
+      wgmma::begin();
+      issue(&Pieces::low, high, true);
+      issue(&Pieces::high, low, false);
+#ifdef TURNS
+      if (Tiles::kTeamWarpgroups == 2) cutlass::arch::NamedBarrier::arrive(256, 1 - warp_row / 64);
+#endif
+      issue(&Pieces::high, high, false);
+      wgmma::commit();
+      wgmma::wait();
+      fresh.pin();
+      shared.handoffs[cursor.slot].release();
+#pragma unroll
+      for (int i = 0; i < sums.kSize; ++i) sums[i] += fresh[i];
+    }
+  }
+
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
     const int team = Tiles::kTeams == 1 ? 0 : warp / kTeamWarps;
     const int warpgroup_row =
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
+    const int warp_row = warpgroup_row + warp % 4 * kWarpRows;
+    constexpr int kRegisters = Block::kComputeRegisters - (kInPieces ? Tiles::kColumns / 2 + 32 : 0);
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
+#ifdef TURNS
+    if (kInPieces && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
+#endif
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
-      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, Block::kComputeRegisters> epilogue(
-          p, t, warpgroup_row + warp % 4 * kWarpRows);
+      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, kRegisters> epilogue(p, t,
+                                                                                               warp_row);
       Sums sums;
       epilogue.load_bias(sums);
       wait_for_predecessor();
       let_successor_start();
       epilogue.start();
 
-      if (Tiles::kTeams == 2 && index > 0) {
-        cursor.advance(t.panels);  // the other team's; depth is never split between two teams
-        cutlass::arch::NamedBarrier::sync(kTurnThreads, team);
-      }
-      const int last_slot = multiply(p, shared, cursor, t.panels, warpgroup_row, sums);
-      if (Tiles::kTeams == 2 && has_tile(p, index + 1))
-        cutlass::arch::NamedBarrier::arrive(kTurnThreads, 1 - team);
-      wgmma::wait();
+      if constexpr (kInPieces) {
+        multiply_pieces(p, shared, cursor, t.panels, warp_row, sums[0]);
+      } else {
+        if (Tiles::kTeams == 2 && index > 0) {
+          cursor.advance(t.panels);  // the other team's; depth is never split between two teams
+          cutlass::arch::NamedBarrier::sync(kTurnThreads, team);
+        }
+        const int last_slot = multiply(p, shared, cursor, t.panels, warpgroup_row, sums);
+        if (Tiles::kTeams == 2 && has_tile(p, index + 1))
+          cutlass::arch::NamedBarrier::arrive(kTurnThreads, 1 - team);
+        wgmma::wait();
 #pragma unroll
-      for (auto& slab : sums) slab.pin();
-      shared.handoffs[last_slot].template release<kClusterSize>();
+        for (auto& slab : sums) slab.pin();
+        shared.handoffs[last_slot].template release<kClusterSize>();
+      }
       epilogue.finish(sums, shared.staging(p, warp));
     }
   }
@@ -188,13 +280,17 @@ struct Linear {
     set_up_barriers<kClusterSize>([&] {
 #pragma unroll
       for (Handoff& handoff : shared.handoffs) handoff.init(1, kTeamWarps * kClusterSize);
+      if constexpr (kInPieces) {
+#pragma unroll
+        for (Handoff& handoff : shared.cut_weights) handoff.init(1, 1);
+      }
     });
     Block::run(
         [&] {
           if (cute::elect_one_sync()) load(p, shared);
           __syncwarp();
         },
-        [&](int warp) { compute(p, shared, warp); });
+        [&](int warp) { compute(p, shared, warp); }, [&](auto helper) { cut_weights(p, shared, helper); });
     // A block must outlive its neighbours' arrivals at its barriers.
     if constexpr (kClusterSize > 1) {
       cute::cluster_arrive_relaxed();

@@ -76,17 +76,19 @@ enum class Combine {
 };
 
 // With `kClipped`, the three bounds apply to the product, the second product, and the result.
-template <Activation kActivation, Combine kCombine, bool kClipped>
+// `Output` is also the type of the residual, which under autocast is wider than the operands.
+template <class Output, Activation kActivation, Combine kCombine, bool kClipped>
 struct Finished {
   static constexpr bool kIsGated = kCombine == Combine::gate;
   static constexpr bool kResidual = kCombine == Combine::add || kCombine == Combine::multiply;
+  template <class T>
   static constexpr int kWarpStagingBytes = kStagingBytes;
 
   template <class T, int kTileColumns, int kSlabs, int kRegisters,
             int kColumns = kTileColumns / (kIsGated ? 2 : 1)>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
     using Base = WarpTile<T, kColumns, kSlabs>;
-    using Strip = Strips<kColumns>;
+    using Strip = Strips<Output, kColumns>;
     using Sums = Accumulator<kTileColumns>[kSlabs];
     static constexpr int kStrips = kSlabs * Strip::kCount;
     // As much of the residual as registers allow is loaded before the main loop; the rest waits in L2.
@@ -95,16 +97,16 @@ struct Finished {
 
     const LinearParams& p;
     int column;
-    T* output;
-    const T* residual;
-    Vector<T> ahead[kAhead][Strip::kVectors];
+    Output* output;
+    const Output* residual;
+    Packet<Output> ahead[kAhead][Strip::kVectors];
 
     ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
         : Base(p, t, warp_row),
           p(p),
           column(t.column),
-          output(static_cast<T*>(p.outputs[t.product]) + this->origin),
-          residual(static_cast<const T*>(p.residual) + this->origin) {}
+          output(static_cast<Output*>(p.outputs[t.product]) + this->origin),
+          residual(static_cast<const Output*>(p.residual) + this->origin) {}
 
     // Calls `access(vector, offset)` for each vector of a strip that lies inside the output.
     template <class Access>
@@ -128,7 +130,7 @@ struct Finished {
 #pragma unroll
       for (auto& vector : ahead[strip % kAhead]) vector = {};
       for_each_vector(strip,
-                      [&](int i, int at) { ahead[strip % kAhead][i] = Vector<T>::load(residual + at); });
+                      [&](int i, int at) { ahead[strip % kAhead][i] = Packet<Output>::load(residual + at); });
     }
 
     ENCFUSE_DEVICE void start() {
@@ -150,7 +152,7 @@ struct Finished {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         const auto& slab = sums[strip / Strip::kCount];
-        Vector<T> vectors[Strip::kVectors];
+        Packet<Output> vectors[Strip::kVectors];
         Strip::transpose(strip % Strip::kCount, staging, vectors, [&](int i) {
           const float activated = activate<kActivation, T>(kClipped ? clip_first.at(slab, i) : slab[i]);
           if constexpr (kIsGated) {
@@ -175,6 +177,7 @@ struct Finished {
 // output[split] = sums in fp32, for the row kernel to add up. Four lanes fill a sector, so nothing is staged.
 struct Partial {
   static constexpr bool kIsGated = false;
+  template <class T>
   static constexpr int kWarpStagingBytes = 0;
 
   template <class T, int kColumns, int kSlabs, int kRegisters>

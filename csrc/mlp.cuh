@@ -29,9 +29,10 @@ template <class T, int kWidth, int kWarpgroups, Activation kActivation>
 struct Mlp {
   using Params = MlpParams;
   using Block = Roles<kWarpgroups, 1>;
-  using Strip = Strips<kWidth>;
+  using Strip = Strips<T, kWidth>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
-  static constexpr int kUnits = kPanelColumns;
+  static constexpr int kUnits = kPanelColumns<T>;
+  static_assert(sizeof(T) == 2);
 
   // A stage takes 64 rows of `up`, as panels, or 64 columns of `down`, as one panel that is no larger.
   using Panels = uint8_t[Strip::kCount][kWarpgroupRows * kPanelRowBytes];
@@ -108,7 +109,7 @@ struct Mlp {
       for (int unit = 0; unit < p.hidden; unit += kUnits) {
         Handoff& up = acquire(sizeof(Panels));
         for (int panel = 0; panel < Strip::kCount; ++panel) {
-          p.up.load(shared.stage(cursor.slot)[panel], up.arrival(), panel * kPanelColumns, unit);
+          p.up.load(shared.stage(cursor.slot)[panel], up.arrival(), panel * kPanelColumns<T>, unit);
         }
         cursor.advance();
         p.down.load(shared.stage(cursor.slot), acquire(kWidth * kPanelRowBytes).arrival(), unit, 0);
@@ -130,11 +131,11 @@ struct Mlp {
     Accumulator<kUnits> hidden;
     auto start_up = [&](int slot) {
 #pragma unroll
-      for (int depth = 0; depth < kWidth; depth += kStepDepth) {
-        const int panel = depth / kPanelColumns, column = depth % kPanelColumns;
-        wgmma::times_transposed<T>(hidden, Panel::at(input).down(panel * kWarpgroupRows).right(column),
-                                   Panel::at(shared.stage(slot)).down(panel * kUnits).right(column),
-                                   depth > 0);
+      for (int step = 0; step < kWidth / kStepDepth; ++step) {
+        const int panel = step / kPanelSteps;
+        wgmma::times_transposed<T>(
+            hidden, Panel::at(input).down(panel * kWarpgroupRows).at_step(step % kPanelSteps),
+            Panel::at(shared.stage(slot)).down(panel * kUnits).at_step(step % kPanelSteps), step > 0);
       }
       wgmma::commit();
     };
@@ -162,8 +163,7 @@ struct Mlp {
       wgmma::begin();
 #pragma unroll
       for (int step = 0; step < kUnits / kStepDepth; ++step) {
-        wgmma::times_transposed<T>(sums, activated[step],
-                                   Panel::at(shared.stage(down_slot)).right(step * kStepDepth));
+        wgmma::times_transposed<T>(sums, activated[step], Panel::at(shared.stage(down_slot)).at_step(step));
       }
       wgmma::commit();
     } while ((unit += kUnits) < p.hidden);

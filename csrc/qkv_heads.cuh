@@ -11,9 +11,11 @@ namespace encfuse {
 template <int kHeadSize, int kSegments>
 struct NormedHeads {
   static constexpr bool kIsGated = false;
-  static constexpr int kVectors = kHeadSize / 8,
-                       kPitch = (kVectors | 1) * 16;  // odd, to spread over the banks
-  static constexpr int kWarpStagingBytes = kWarpSize * kPitch;
+  static constexpr int kVectors = kHeadSize / 8;
+  template <class T>
+  static constexpr int kPitch = (kHeadSize / kPacketSize<T> | 1) * 16;  // odd, to spread over the banks
+  template <class T>
+  static constexpr int kWarpStagingBytes = kWarpSize * kPitch<T>;
   static constexpr int kHalfSegment = kHeadSize / kSegments / 2;
   static_assert(kHeadSize % (4 * kSegments) == 0, "channels are turned a pair at a time");
 
@@ -29,17 +31,17 @@ struct NormedHeads {
 
     ENCFUSE_DEVICE void start() const {}
 
-    static ENCFUSE_DEVICE uint8_t* place(uint8_t* staging, int row, int column) {
+    static ENCFUSE_DEVICE T* place(uint8_t* staging, int row, int column) {
       const int head = column >= kHeadSize;
-      return staging + (head * kWarpRows + row) * kPitch + (column - head * kHeadSize) * sizeof(T);
+      return reinterpret_cast<T*>(staging + (head * kWarpRows + row) * kPitch<T>) + column - head * kHeadSize;
     }
 
-    ENCFUSE_DEVICE void transform(uint8_t* own, int row) const {
+    ENCFUSE_DEVICE void transform(T* own, int row) const {
       Vector<T> x[kVectors];
       float squares = 0.0f;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v)
-        x[v] = Vector<T>::load(own + 16 * v), squares += x[v].squares_about(0.0f);
+        x[v] = Vector<T>::load(own + 8 * v), squares += x[v].squares_about(0.0f);
       const float scale = rsqrtf(squares * (1.0f / kHeadSize) + p.head_epsilon);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
@@ -48,7 +50,7 @@ struct NormedHeads {
       }
       if (product == 2) {
 #pragma unroll
-        for (int v = 0; v < kVectors; ++v) x[v].store_shared(own + 16 * v);
+        for (int v = 0; v < kVectors; ++v) x[v].store_shared(own + 8 * v);
         return;
       }
       const int64_t angles = int64_t{min(row, p.rows - 1)} * kHeadSize;
@@ -56,15 +58,17 @@ struct NormedHeads {
       for (int v = 0; v < kVectors; ++v) {
         const auto cos = Vector<T>::load(static_cast<const T*>(p.cos) + angles + 8 * v);
         const auto sin = Vector<T>::load(static_cast<const T*>(p.sin) + angles + 8 * v);
-        Vector<T> rotated;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int channel = 8 * v + 2 * i, is_second = channel / kHalfSegment % 2;
+        Vector<T>::of_words([&](int i) {
+          constexpr int kPerWord = 4 / sizeof(T);
+          const int channel = 8 * v + kPerWord * i, is_second = channel / kHalfSegment % 2;
           const int partner = channel + (is_second ? -kHalfSegment : kHalfSegment);
-          const Pair<T> turned = __hmul2(x[partner / 8].pair(partner % 8 / 2), sin.pair(i));
-          rotated.set_pair(i, __hfma2(x[v].pair(i), cos.pair(i), is_second ? turned : __hneg2(turned)));
-        }
-        rotated.store_shared(own + 16 * v);
+          const Word<T> turned = x[partner / 8].word(partner % 8 / kPerWord) * sin.word(i);
+          if constexpr (sizeof(T) == 4) {
+            return fmaf(x[v].word(i), cos.word(i), is_second ? turned : -turned);
+          } else {
+            return __hfma2(x[v].word(i), cos.word(i), is_second ? turned : -turned);
+          }
+        }).store_shared(own + 8 * v);
       }
     }
 
@@ -76,11 +80,10 @@ struct NormedHeads {
         const auto& sum = sums[slab];
 #pragma unroll
         for (int i = 0; i < kColumns / 2; i += 2) {
-          uint8_t* pair = place(staging, sum.row(i), i / 4 * 8) + sum.column(0) * sizeof(T);
-          *reinterpret_cast<uint32_t*>(pair) = clip(pack<T>(sum[i], sum[i + 1]));
+          clip.pair_at(sum, i).store_shared(place(staging, sum.row(i), i / 4 * 8) + sum.column(0));
         }
         __syncwarp();
-        transform(staging + lane_index() * kPitch,
+        transform(place(staging, lane_index(), 0),
                   first_row + slab * kWarpgroupRows + lane_index() % kWarpRows);
         __syncwarp();
 #pragma unroll

@@ -1,15 +1,14 @@
-// Products of one warp's 16 rows by mma.sync, over plain rows of shared memory, and the copies that fill
-// those.
+// Products of one warp's 16 rows by mma.sync, and the copies that fill their operands in shared memory.
+// An operand there is given as a function `at(row, column)` that returns an element's address.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
-#include "accumulator.cuh"
+#include "pieces.cuh"
 
 namespace encfuse {
 
-// Copies a vector from global to shared memory, or writes zeros if it does not `exist`.
+// Copies 16 bytes from global to shared memory, or writes zeros if they do not `exist`.
 ENCFUSE_DEVICE void copy_async(void* destination, const void* source, bool exists = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
                    cute::cast_smem_ptr_to_uint(destination)),
@@ -20,63 +19,117 @@ ENCFUSE_DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" 
 
 namespace warp_mma {
 
-template <class Instruction, class T>
-ENCFUSE_DEVICE Fragment load_matrices(const T* lane_address) {
-  Fragment fragment;
-  auto& [a, b, c, d] = fragment.words;
-  Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(lane_address), a, b, c, d);
-  return fragment;
-}
+// 16 x 16 of an operand: one fragment of 16-bit elements, or two of 32-bit ones.
+template <class Operand>
+struct Square {
+  using T = Stored<Operand>;
+  static constexpr int kFragments = sizeof(T) / 2;
+  Pieces parts[kFragments];  // only fp32 has low pieces
 
-// Eight columns of `sums`, from `first` on.
-template <class T, int kColumns>
-ENCFUSE_DEVICE void issue(Accumulator<kColumns>& sums, int first, const Fragment& left, uint32_t right_low,
-                          uint32_t right_high) {
-  using Instruction = std::conditional_t<std::is_same_v<T, f16>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                         cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  float* d = sums.values + first / 2;
-  const uint32_t* a = left.words;
-  Instruction::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], right_low, right_high, d[0], d[1], d[2],
-                   d[3]);
-}
-
-// The left operand: 16 rows.
-template <int kSteps, class Row>
-ENCFUSE_DEVICE void load(Fragment (&left)[kSteps], const Row* rows) {
+  template <class Source>
+  static ENCFUSE_DEVICE Square from(Source fragment) {
+    Square square;
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    left[step] = load_matrices<cute::SM75_U32x4_LDSM_N>(rows[lane_index() % 16] + step * kStepDepth +
-                                                        lane_index() / 16 * 8);
+    for (int i = 0; i < kFragments; ++i) {
+      square.parts[i].high = fragment(i);
+      if constexpr (kHasPieces<Operand>) {
+        square.parts[i] = Pieces::of(square.parts[i].high.words);
+      } else if constexpr (sizeof(T) == 4) {
+#pragma unroll
+        for (uint32_t& word : square.parts[i].high.words) word = round_to_tf32(__uint_as_float(word));
+      }
+    }
+    return square;
   }
-}
 
-// sums += left @ right.T. Reads `right` up to a multiple of 16 rows.
-template <class T, int kColumns, int kSteps, class Row>
-ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, const Fragment (&left)[kSteps],
-                                     const Row* right) {
+  template <class At>
+  static ENCFUSE_DEVICE Square load(At at, int row, int column) {
+    return from([&](int i) {
+      return Fragment::load(
+          at(row + lane_index() % 16, column + (2 * i + lane_index() / 16) * kPacketSize<T>));
+    });
+  }
+
+  // A lane holds two neighbouring columns of an accumulator, but a TF32 fragment wants two that are four
+  // apart. The order along the depth does not matter, so `of` and `load_transposed` just agree on another.
+  template <class Element>
+  static ENCFUSE_DEVICE Square of(Element element) {
+    return from([&](int i) {
+      if constexpr (sizeof(T) == 2) {
+        return Fragment::of<T>(element);
+      } else {
+        auto bits = [&](int at) { return __float_as_uint(element(4 * i + at)); };
+        return Fragment{bits(0), bits(2), bits(1), bits(3)};
+      }
+    });
+  }
+
+  template <class At>
+  static ENCFUSE_DEVICE Square load_transposed(At at, int row, int column) {
+    const int lane = lane_index();
+    return from([&](int i) {
+      if constexpr (sizeof(T) == 2) {
+        const auto [words] =
+            Fragment::load<cute::SM75_U16x8_LDSM_T>(at(row + lane % 16, column + lane / 16 * 8));
+        return Fragment{words[0], words[2], words[1], words[3]};
+      } else {
+        auto bits = [&](int down, int across) {
+          return __float_as_uint(*at(row + 8 * i + lane % 4 * 2 + down, column + lane / 4 + across));
+        };
+        return Fragment{bits(0, 0), bits(0, 8), bits(1, 0), bits(1, 8)};
+      }
+    });
+  }
+};
+
+// sums[:, column : column + 16] += left @ right.T, as far as `sums` reaches.
+template <class Operand, int kColumns>
+ENCFUSE_DEVICE void multiply(Accumulator<kColumns>& sums, int column, const Square<Operand>& left,
+                             const Square<Operand>& right) {
+  using Instruction = std::conditional_t<
+      std::is_same_v<Operand, f16>, cute::SM80_16x8x16_F32F16F16F32_TN,
+      std::conditional_t<std::is_same_v<Operand, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                         cute::SM80_16x8x8_F32TF32TF32F32_TN>>;
 #pragma unroll
-  for (int column = 0; column < kColumns; column += 16) {
-    Fragment rows[kSteps];
-    load(rows, right + column);
+  for (int half = 0; half < 2; ++half) {
+    if (column + 8 * half >= kColumns) break;
+    float* const own = sums.values + column / 2 + 4 * half;
+    auto issue = [&](float* d, Fragment Pieces::* left_piece, Fragment Pieces::* right_piece) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      issue<T>(sums, column, left[step], rows[step].words[0], rows[step].words[2]);
-      if (column + 8 < kColumns)
-        issue<T>(sums, column + 8, left[step], rows[step].words[1], rows[step].words[3]);
+      for (int i = 0; i < left.kFragments; ++i) {
+        const uint32_t *a = (left.parts[i].*left_piece).words, *b = (right.parts[i].*right_piece).words;
+        Instruction::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[half], b[half + 2], d[0], d[1],
+                         d[2], d[3]);
+      }
+    };
+    if constexpr (kHasPieces<Operand>) {
+      float fresh[4] = {};
+      issue(fresh, &Pieces::low, &Pieces::high);
+      issue(fresh, &Pieces::high, &Pieces::low);
+      issue(fresh, &Pieces::high, &Pieces::high);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) own[i] += fresh[i];
+    } else {
+      issue(own, &Pieces::high, &Pieces::high);
     }
   }
 }
 
-// sums += left @ right, over 16 rows of `right`.
-template <class T, int kColumns, class Row>
-ENCFUSE_DEVICE void times(Accumulator<kColumns>& sums, const Fragment& left, const Row* right) {
+// sums += left @ right[:, depth : depth + 16].T. Reads `right` up to a multiple of 16 rows.
+template <class Operand, int kColumns, class At>
+ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, const Square<Operand>& left, At right,
+                                     int depth) {
 #pragma unroll
-  for (int column = 0; column < kColumns; column += 16) {
-    const auto [words] =
-        load_matrices<cute::SM75_U16x8_LDSM_T>(right[lane_index() % 16] + column + lane_index() / 16 * 8);
-    issue<T>(sums, column, left, words[0], words[1]);
-    issue<T>(sums, column + 8, left, words[2], words[3]);
-  }
+  for (int column = 0; column < kColumns; column += 16)
+    multiply(sums, column, left, Square<Operand>::load(right, column, depth));
+}
+
+// sums += left @ right[depth : depth + 16].
+template <class Operand, int kColumns, class At>
+ENCFUSE_DEVICE void times(Accumulator<kColumns>& sums, const Square<Operand>& left, At right, int depth) {
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 16)
+    multiply(sums, column, left, Square<Operand>::load_transposed(right, depth, column));
 }
 
 }  // namespace warp_mma

@@ -12,7 +12,9 @@ namespace encfuse {
 constexpr int kWarpgroupRows = 64;
 
 constexpr int kPanelRowBytes = 128;
-constexpr int kPanelColumns = 64;
+constexpr int kPanelSteps = 4;  // an instruction takes 32 bytes of each row
+template <class T>
+constexpr int kPanelColumns = kPanelRowBytes / sizeof(T);
 
 // The descriptor by which the tensor cores find a panel. It starts on a multiple of eight rows.
 struct Panel {
@@ -23,7 +25,7 @@ struct Panel {
   }
 
   ENCFUSE_DEVICE Panel down(int rows) const { return {start + rows * (kPanelRowBytes / 16)}; }
-  ENCFUSE_DEVICE Panel right(int columns) const { return {start + columns / 8}; }
+  ENCFUSE_DEVICE Panel at_step(int step) const { return {start + 2 * step}; }
 
   ENCFUSE_DEVICE uint64_t descriptor() const {
     constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t{8 * kPanelRowBytes / 16} << 32;
@@ -32,14 +34,16 @@ struct Panel {
 };
 
 // Byte offset of the 16-byte vector `vector` of `row` in a panel.
-ENCFUSE_DEVICE int swizzled(int row, int vector) { return row * kPanelRowBytes + (vector ^ row % 8) * 16; }
+ENCFUSE_DEVICE int swizzled(int row, int vector) { return row * kPanelRowBytes + (vector ^ (row & 7)) * 16; }
 
 namespace wgmma {
 
 namespace gmma = cute::SM90::GMMA;
 
 template <class T>
-using CuteType = std::conditional_t<std::is_same_v<T, f16>, cute::half_t, cute::bfloat16_t>;
+using CuteType =
+    std::conditional_t<std::is_same_v<T, f16>, cute::half_t,
+                       std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::tfloat32_t>>;
 
 template <int kColumns>
 using Shape = cute::tuple<cute::Int<kWarpgroupRows>, cute::Int<kColumns>, cute::Int<kStepDepth>>;
@@ -51,7 +55,7 @@ ENCFUSE_DEVICE void issue(float* sums, bool accumulate, std::index_sequence<kInd
   Instruction::fma(operands..., sums[kIndices]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-// sums (+)= left @ right.T, over 16 columns of both panels.
+// sums (+)= left @ right.T, over one step of both panels.
 template <class T, int kColumns>
 ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, Panel left, Panel right,
                                      bool accumulate = true) {
@@ -61,22 +65,24 @@ ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, Panel left, Pa
 }
 
 template <class T, gmma::Major kRightMajor, int kColumns>
-ENCFUSE_DEVICE void issue_from_registers(float* sums, const Fragment& left, Panel right) {
+ENCFUSE_DEVICE void issue_from_registers(float* sums, const Fragment& left, Panel right,
+                                         bool accumulate = true) {
   using Instruction = decltype(gmma::rs_op_selector<CuteType<T>, CuteType<T>, float, Shape<kColumns>,
                                                     gmma::Major::K, kRightMajor>());
-  issue<Instruction, kColumns>(sums, true, std::make_index_sequence<kColumns / 2>{}, left.words[0],
+  issue<Instruction, kColumns>(sums, accumulate, std::make_index_sequence<kColumns / 2>{}, left.words[0],
                                left.words[1], left.words[2], left.words[3], right.descriptor());
 }
 
 template <class T, int kColumns>
-ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, const Fragment& left, Panel right) {
-  issue_from_registers<T, gmma::Major::K, kColumns>(sums.values, left, right);
+ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, const Fragment& left, Panel right,
+                                     bool accumulate = true) {
+  issue_from_registers<T, gmma::Major::K, kColumns>(sums.values, left, right, accumulate);
 }
 
 // sums[:, kFirst : kFirst + kCount] += left @ right, over 16 rows of the panel.
 template <class T, int kFirst, int kCount, int kColumns>
 ENCFUSE_DEVICE void times(Accumulator<kColumns>& sums, const Fragment& left, Panel right) {
-  static_assert(kCount <= kPanelColumns && kFirst + kCount <= kColumns);
+  static_assert(sizeof(T) == 2 && kCount <= kPanelColumns<T> && kFirst + kCount <= kColumns);
   issue_from_registers<T, gmma::Major::MN, kCount>(sums.values + kFirst / 2, left, right);
 }
 

@@ -73,17 +73,20 @@ struct WindowAttentionParams {
   float scale, mask_value;
 };
 
-template <class T, int kHeadSize, int kWindow, int kWarps, int kBlocksPerSm_, bool kCosine>
+template <class Operand, int kHeadSize, int kWindow, int kWarps, int kBlocksPerSm_, bool kCosine>
 struct WindowAttention {
   using Params = WindowAttentionParams;
+  using T = Stored<Operand>;
+  using Square = warp_mma::Square<Operand>;
   static constexpr int kThreads = kWarps * kWarpSize, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kTokens = kWindow * kWindow, kSteps = ceil_div(kTokens, kStepDepth);
   static constexpr int kQueries = kWarps * kWarpRows, kSlices = ceil_div(kTokens, kQueries);
-  static constexpr int kVectors = kHeadSize / 8, kChannels = round_up(kHeadSize, kStepDepth);
+  static constexpr int kPackets = kHeadSize / kPacketSize<T>, kChannels = round_up(kHeadSize, kStepDepth);
   static constexpr int kStepsAtOnce =
       ceil_div(kSteps, ceil_div(kSteps, 5));  // so that scores fit in registers
 
-  using Row = T[kChannels + 8];  // an odd number of vectors, so that ldmatrix meets no bank twice
+  using Row =
+      T[kChannels + kPacketSize<T>];  // an odd number of packets, so that ldmatrix meets no bank twice
   struct Stage {
     Row queries[kQueries], keys[kSteps * kStepDepth], values[kSteps * kStepDepth];
   };
@@ -126,8 +129,9 @@ struct WindowAttention {
 
   ENCFUSE_DEVICE void load(const Window& window, Stage& stage) const {
 #pragma unroll
-    for (int first = 0; first < kTokens * kVectors; first += kThreads) {
-      const unsigned token = (first + threadIdx.x) / kVectors, column = (first + threadIdx.x) % kVectors * 8;
+    for (int first = 0; first < kTokens * kPackets; first += kThreads) {
+      const unsigned token = (first + threadIdx.x) / kPackets,
+                     column = (first + threadIdx.x) % kPackets * kPacketSize<T>;
       if (token >= kTokens) break;
       const int row = window.row(p, token), offset = (head * kHeadSize + column) * sizeof(T);
       auto copy_all = [&](auto copy) {
@@ -153,8 +157,11 @@ struct WindowAttention {
       const int tile = head * kSlices * kWarps + first_query / kWarpRows + warp;
       const auto* source =
           static_cast<const Vector<T>*>(p.gathered_bias) + int64_t{tile} * kSteps * kWarpSize + lane_index();
-      for (int step = 0; step < kSteps; ++step)
-        copy_async(&own[step][lane_index()], source + step * kWarpSize);
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int word = 0; word < Vector<T>::kWords; word += 4)
+          copy_async(own[step][lane_index()].words + word, source[step * kWarpSize].words + word);
+      }
       return;
     }
     bool is_valid = true;
@@ -167,6 +174,7 @@ struct WindowAttention {
   }
 
   static ENCFUSE_DEVICE void normalise(Row& row) {
+    constexpr int kVectors = kHeadSize / 8;
     Vector<T> vectors[kVectors];
     float squares = 0.0f;
 #pragma unroll
@@ -182,15 +190,23 @@ struct WindowAttention {
     }
   }
 
+  static ENCFUSE_DEVICE auto elements_of(const Row* rows) {
+    return [=](int row, int column) { return rows[row] + column; };
+  }
+
   // Takes the keys of `kStepsAtOnce` steps from `kFirstStep` on, and then the rest.
   template <int kFirstStep>
-  ENCFUSE_DEVICE void attend(const Stage& stage, const Fragment (&queries)[kChannels / kStepDepth], int seams,
+  ENCFUSE_DEVICE void attend(const Stage& stage, const Square (&queries)[kChannels / kStepDepth], int seams,
                              float scale, OnlineSoftmax<false>& softmax,
                              Accumulator<kChannels>& output) const {
     constexpr int kFirstKey = kFirstStep * kStepDepth;
     constexpr int kKeys = least(kStepsAtOnce * kStepDepth, round_up(kTokens, 8) - kFirstKey);
     Accumulator<kKeys> scores{};
-    warp_mma::times_transposed<T>(scores, queries, stage.keys + kFirstKey);
+
+#pragma unroll
+    for (int step = 0; step < kChannels / kStepDepth; ++step)
+      warp_mma::times_transposed(scores, queries[step], elements_of(stage.keys + kFirstKey),
+                                 step * kStepDepth);
 #pragma unroll
     for (int first = 0; first < kKeys / 2; first += 8) {
       const auto bias = Vector<T>::load(&shared.bias[warp][kFirstStep + first / 8][lane_index()]);
@@ -217,8 +233,8 @@ struct WindowAttention {
 #pragma unroll
     for (int step = 0; step < ceil_div(kKeys, kStepDepth); ++step) {
       const auto weights =
-          Fragment::of<T>([&](int i) { return 8 * step + i < kKeys / 2 ? scores[8 * step + i] : 0.0f; });
-      warp_mma::times<T>(output, weights, stage.values + kFirstKey + step * kStepDepth);
+          Square::of([&](int i) { return 8 * step + i < kKeys / 2 ? scores[8 * step + i] : 0.0f; });
+      warp_mma::times(output, weights, elements_of(stage.values + kFirstKey), step * kStepDepth);
     }
     if constexpr (kFirstStep + kStepsAtOnce < kSteps) {
       attend<kFirstStep + kStepsAtOnce>(stage, queries, seams, scale, softmax, output);
@@ -227,8 +243,10 @@ struct WindowAttention {
 
   ENCFUSE_DEVICE void compute(const Window& window, Stage& stage, float scale) const {
     Row* own_rows = stage.queries + warp * kWarpRows;
-    Fragment queries[kChannels / kStepDepth];
-    warp_mma::load(queries, own_rows);
+    Square queries[kChannels / kStepDepth];
+#pragma unroll
+    for (int step = 0; step < kChannels / kStepDepth; ++step)
+      queries[step] = Square::load(elements_of(own_rows), 0, step * kStepDepth);
     OnlineSoftmax<false> softmax{kLog2E};
     Accumulator<kChannels> output{};
     attend<0>(stage, queries, window.seams, scale, softmax, output);
@@ -239,16 +257,17 @@ struct WindowAttention {
 #pragma unroll
     for (int i = 0; i < kHeadSize / 2; i += 2) {
       const float factor = factors[output.half(i)];
-      reinterpret_cast<uint32_t&>(own_rows[output.row(i)][output.column(i)]) =
-          pack<T>(output[i] * factor, output[i + 1] * factor);
+      const auto pair = Vector<T, 2>::of([&](int next) { return output[i + next] * factor; });
+      pair.store_shared(own_rows[output.row(i)] + output.column(i));
     }
     __syncwarp();
 #pragma unroll
-    for (int first = 0; first < kWarpRows * kVectors; first += kWarpSize) {
-      const unsigned own = (first + lane_index()) / kVectors, column = (first + lane_index()) % kVectors * 8;
+    for (int first = 0; first < kWarpRows * kPackets; first += kWarpSize) {
+      const unsigned own = (first + lane_index()) / kPackets,
+                     column = (first + lane_index()) % kPackets * kPacketSize<T>;
       const int token = first_query + warp * kWarpRows + own, row = window.row(p, token);
       if (own < kWarpRows && token < kTokens && row >= 0) {
-        Vector<T>::load(own_rows[own] + column)
+        Packet<T>::load(own_rows[own] + column)
             .store(static_cast<T*>(p.output) + (int64_t{row} * p.heads.value + head) * kHeadSize + column);
       }
     }

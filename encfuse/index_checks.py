@@ -101,5 +101,5 @@ class IndexChecks:
 
 
 def enforce(outputs: Sequence[Any]) -> Sequence[Any]:
-    torch._assert_async(outputs[-1], "an index, such as a token id, is out of range")  # type: ignore[call-arg]
+    torch._assert_async(outputs[-1], "an index, such as a token id, is out of range")
     return outputs[:-1]

@@ -1,6 +1,7 @@
 """Typed wrappers of `torch.ops.encfuse.*`. Importing this module defines the ops."""
 
 from encfuse.ops.attention import attention
+from encfuse.ops.cast import cast
 from encfuse.ops.gated_linear import gated_linear
 from encfuse.ops.geglu import geglu
 from encfuse.ops.layer_norm import layer_norm
@@ -19,6 +20,7 @@ from encfuse.ops.window_attention import window_attention
 
 __all__ = [
     "attention",
+    "cast",
     "gated_linear",
     "geglu",
     "layer_norm",

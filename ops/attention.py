@@ -22,6 +22,7 @@ from encfuse.ops.kernel import (
 )
 from encfuse.ops.layout import aligned_rows, ceil_div, is_symbolic
 from encfuse.ops.op import Op, register
+from encfuse.ops.operand import Operand
 
 EMPTY_ROWS = ("zero", "mean", "nan")
 KEY_MASK_TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
@@ -54,14 +55,14 @@ _Params = parameters(
 
 @functools.cache
 def _specialise(
-    dtype: torch.dtype,
+    operand: Operand,
     head_size: int,
     tiling: attention_tiles.Tiling,
     key_mask: torch.dtype | None,
     bias: torch.dtype | None,
 ) -> Kernel:
     sizes = (head_size, tiling.keys, tiling.warpgroups, tiling.splits_keys)
-    return Kernel("attention.cuh", instance("Attention", dtype, *sizes, key_mask, bias), _Params)
+    return Kernel("attention.cuh", instance("Attention", operand, *sizes, key_mask, bias), _Params)
 
 
 @dataclass
@@ -103,7 +104,7 @@ class Attention(Op[Tensor]):
         checks.typed("key_mask", self.key_mask, (batch, keys), KEY_MASK_TYPES, self.query)
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("query", self.query)
+        checks.kernel_dtype("query", self.query.dtype)
         checks.kernel_width("the head size of `query`", self.query.shape[3], MAX_HEAD_SIZE)
         checks.kernel_rows("query", math.prod(self.query.shape[:3]))
         checks.kernel_rows("key", self.key.shape[2])
@@ -157,28 +158,31 @@ class Attention(Op[Tensor]):
     def flops(self) -> int:
         return 4 * self.query.numel() * self.key.shape[2]
 
+    def _head(self) -> attention_tiles.Head:
+        return attention_tiles.Head(int(self.query.shape[3]), self.query.element_size())
+
     def _plan(self) -> attention_tiles.Plan:
         batch, heads, queries, keys = self._scores_shape()
         multiprocessors = driver.multiprocessors(self.query.device)
-        return attention_tiles.choose(batch * heads, queries, keys, self.query.shape[3], multiprocessors)
+        return attention_tiles.choose(batch * heads, queries, keys, self._head(), multiprocessors)
 
     def _kernel(self, tiling: attention_tiles.Tiling) -> Kernel:
         key_mask, bias = (None if mask is None else mask.dtype for mask in (self.key_mask, self.bias))
-        return _specialise(self.query.dtype, int(self.query.shape[3]), tiling, key_mask, bias)
+        return _specialise(Operand.of(self.query.dtype), int(self.query.shape[3]), tiling, key_mask, bias)
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(*self.query.shape, self.key.shape[2]):
-            return set(map(self._kernel, attention_tiles.menu(int(self.query.shape[3]))))
+            return set(map(self._kernel, attention_tiles.menu(self._head())))
         return {self._kernel(self._plan().tiling)} if self.query.numel() else set()
 
     def launch(self, outputs: Tensor) -> None:
-        plan = self._plan()
+        plan, operand = self._plan(), Operand.exact(self.query.dtype)
         query, key, value = map(aligned_rows, (self.query, self.key, self.value))
         _, heads, queries, keys = shape = self._scores_shape()
         params = _Params(
-            driver.panel_map(query, attention_tiles.QUERY_ROWS),
-            driver.panel_map(key, plan.tiling.keys),
-            driver.panel_map(value, plan.tiling.keys),
+            driver.panel_map(query, attention_tiles.QUERY_ROWS, operand),
+            driver.panel_map(key, plan.tiling.keys, operand),
+            driver.panel_map(value, plan.tiling.keys, operand),
             *map(driver.address, (outputs, self.key_mask, self.bias, value)),
             bounds=(driver.address(self.lower), driver.address(self.upper)),
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),

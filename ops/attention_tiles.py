@@ -4,21 +4,22 @@ import functools
 import itertools
 from dataclasses import dataclass
 
-from encfuse.ops.driver import (
-    EXCLUSIVE_SHARED_BYTES,
-    MAX_SHARED_BYTES,
-    MAX_STAGES,
-    PANEL_COLUMNS,
-    PANEL_ROW_BYTES,
-)
+from encfuse.ops.driver import BARRIER_BYTES, EXCLUSIVE_SHARED_BYTES, MAX_SHARED_BYTES, MAX_STAGES
 from encfuse.ops.layout import ceil_div, round_up
+from encfuse.ops.operand import PANEL_ROW_BYTES
 
 QUERY_ROWS = 64
 _QUERY_SLOTS = 2
 _KEY_SPLITS = 3
-_CONTROL_BYTES = 1024
+
 
 _BLOCK_OVERHEAD_KEYS = 24  # what one more pass of the online softmax costs
+
+
+@dataclass(frozen=True)
+class Head:
+    size: int
+    element_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,34 +39,34 @@ class Plan:
     shared_bytes: int
 
 
-def _key_blocks(head_size: int) -> tuple[int, ...]:
+def _key_blocks(head: Head) -> tuple[int, ...]:
     """Scores and output share the registers, so a wider head leaves room for fewer keys."""
-    return (64, 80, 96) if head_size <= 64 else (64, 80)
+    if head.element_bytes == 4:
+        return (32,)
+    return (64, 80, 96) if head.size <= 64 else (64, 80)
 
 
-def _tiling(block: int, head_size: int, few_tiles: bool, one_block: bool) -> Tiling:
+def _tiling(block: int, head: Head, few_tiles: bool, one_block: bool) -> Tiling:
     if few_tiles:
         return Tiling(block, 1 if one_block else _KEY_SPLITS, splits_keys=True)
-    return Tiling(block, 4 if head_size <= 80 and not one_block else 3, splits_keys=False)
+    if head.element_bytes == 4:  # as many as leave room for keys beside their queries
+        return Tiling(block, 4 if head.size <= 64 else 3 if head.size <= 96 else 2, splits_keys=False)
+    return Tiling(block, 4 if head.size <= 80 and not one_block else 3, splits_keys=False)
 
 
-def menu(head_size: int) -> list[Tiling]:
+def menu(head: Head) -> list[Tiling]:
     forms = list(itertools.product((True, False), repeat=2))
-    return list(
-        dict.fromkeys(_tiling(block, head_size, *form) for block in _key_blocks(head_size) for form in forms)
-    )
+    return list(dict.fromkeys(_tiling(block, head, *form) for block in _key_blocks(head) for form in forms))
 
 
-def plan_with(
-    tiling: Tiling, heads: int, queries: int, keys: int, head_size: int, multiprocessors: int
-) -> Plan:
-    row_bytes = ceil_div(head_size, PANEL_COLUMNS) * PANEL_ROW_BYTES
+def plan_with(tiling: Tiling, heads: int, queries: int, keys: int, head: Head, multiprocessors: int) -> Plan:
+    row_bytes = round_up(head.size * head.element_bytes, PANEL_ROW_BYTES)
     slot_bytes, stage_bytes = _QUERY_SLOTS * QUERY_ROWS * row_bytes, 2 * tiling.keys * row_bytes
     if tiling.splits_keys:
-        partial_bytes = QUERY_ROWS * (round_up(head_size, 16) + 8) * 4
-        fixed_bytes = _CONTROL_BYTES + slot_bytes + (tiling.warpgroups - 1) * partial_bytes
+        partial_bytes = QUERY_ROWS * (round_up(head.size, 16) + 8) * 4
+        fixed_bytes = BARRIER_BYTES + slot_bytes + (tiling.warpgroups - 1) * partial_bytes
     else:
-        fixed_bytes = _CONTROL_BYTES + tiling.warpgroups * slot_bytes
+        fixed_bytes = BARRIER_BYTES + tiling.warpgroups * slot_bytes
     room = min((MAX_SHARED_BYTES - fixed_bytes) // stage_bytes, MAX_STAGES)
     key_blocks, query_tiles = ceil_div(keys, tiling.keys), ceil_div(queries, QUERY_ROWS)
 
@@ -82,7 +83,7 @@ def plan_with(
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(heads: int, queries: int, keys: int, head_size: int, multiprocessors: int) -> Plan:
+def choose(heads: int, queries: int, keys: int, head: Head, multiprocessors: int) -> Plan:
     """`heads` counts those of the whole batch."""
     few_tiles = heads * ceil_div(queries, QUERY_ROWS) <= multiprocessors
     at_once = _KEY_SPLITS if few_tiles else 1
@@ -91,6 +92,6 @@ def choose(heads: int, queries: int, keys: int, head_size: int, multiprocessors:
         merge = _BLOCK_OVERHEAD_KEYS * 2 if few_tiles and keys > block else 0
         return ceil_div(keys, at_once * block) * (block + _BLOCK_OVERHEAD_KEYS) + merge
 
-    block = min(_key_blocks(head_size), key=cost)
-    tiling = _tiling(block, head_size, few_tiles, one_block=keys <= block)
-    return plan_with(tiling, heads, queries, keys, head_size, multiprocessors)
+    block = min(_key_blocks(head), key=cost)
+    tiling = _tiling(block, head, few_tiles, one_block=keys <= block)
+    return plan_with(tiling, heads, queries, keys, head, multiprocessors)

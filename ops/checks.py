@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence, Sized
 import torch
 from torch import Tensor
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
-FLOAT_TYPES = (*HALF_TYPES, torch.float32)
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_ROWS = 2**31 - 2**16  # kernels count rows in 32 bits, and round them up to tiles
 
 
@@ -23,6 +22,11 @@ def floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
         )
 
 
+def floating_dtype(name: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and not dtype.is_floating_point:
+        raise TypeError(f"`{name}` must be a floating-point type, not {dtype}")
+
+
 def dimensions(name: str, tensor: Tensor, *meanings: str) -> None:
     if tensor.dim() != len(meanings):
         raise ValueError(f"`{name}` must have shape ({', '.join(meanings)}), not {tuple(tensor.shape)}")
@@ -36,6 +40,11 @@ def on_device(name: str, tensor: Tensor, like: Tensor) -> None:
 def operand(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
     """If the tensor is given, it has this shape, and the dtype and device of `like`."""
     typed(name, tensor, shape, (like.dtype,), like)
+
+
+def own_or_fp32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """Autocast keeps residuals and the weights of norms in fp32."""
+    return (dtype, torch.float32) if dtype.itemsize < 4 else (dtype,)
 
 
 def typed(
@@ -82,9 +91,9 @@ def one_of(name: str, value: str, choices: Collection[str]) -> None:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def kernel_dtype(name: str, tensor: Tensor, dtypes: Collection[torch.dtype] = HALF_TYPES) -> None:
-    if tensor.dtype not in dtypes:
-        raise Unsupported(f"`{name}` is {tensor.dtype}; the kernel takes {', '.join(map(str, dtypes))}")
+def kernel_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise Unsupported(f"`{name}` is {dtype}; the kernel takes {', '.join(map(str, FLOAT_TYPES))}")
 
 
 def kernel_width(what: str, width: int, limit: int = 2**20, multiple: int = 8) -> None:

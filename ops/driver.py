@@ -10,6 +10,7 @@ from cuda.bindings import driver as cu
 
 from encfuse.ops import build
 from encfuse.ops.kernel import Kernel, TensorMap
+from encfuse.ops.operand import Operand
 
 MAX_SHARED_BYTES = 227 * 1024
 EXCLUSIVE_SHARED_BYTES = 114 * 1024
@@ -17,9 +18,8 @@ EXCLUSIVE_SHARED_BYTES = 114 * 1024
 two of its blocks on one multiprocessor would take twice as long while others stand idle."""
 _H100_MULTIPROCESSORS = 132
 
-PANEL_ROW_BYTES = 128
-PANEL_COLUMNS = 64
 MAX_STAGES = 16
+BARRIER_BYTES = 1024  # at the start of a pipelined kernel's shared memory
 
 
 class DriverError(RuntimeError):
@@ -128,18 +128,27 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> Any:
-    rank = len(shape)
+def _encode(
+    start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int, operand: Operand
+) -> Any:
+    rank, types = len(shape), cu.CUtensorMapDataType
+    as_bits = {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_UINT32}[
+        operand.element_bytes
+    ]
     # The stride of a dimension of one element is arbitrary in PyTorch, and must be aligned here.
-    byte_strides = [2 * stride if size > 1 else 16 for size, stride in zip(shape, strides, strict=True)]
+    byte_strides = [
+        operand.element_bytes * stride if size > 1 else 16
+        for size, stride in zip(shape, strides, strict=True)
+    ]
     encoded = call(
         cu.cuTensorMapEncodeTiled,
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        # The copy engine rounds to TF32, where the tensor cores would truncate.
+        types.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if operand is Operand.TF32 else as_bits,
         rank,
         start,
         [cu.cuuint64_t(size) for size in reversed(shape)],
         [cu.cuuint64_t(stride) for stride in reversed(byte_strides[:-1])],
-        [cu.cuuint32_t(size) for size in (PANEL_COLUMNS, box_rows, 1, 1, 1)[:rank]],
+        [cu.cuuint32_t(size) for size in (operand.panel_columns, box_rows, 1, 1, 1)[:rank]],
         [cu.cuuint32_t(1)] * rank,
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -149,6 +158,6 @@ def _encode(start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_ro
     return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
 
 
-def panel_map(tensor: torch.Tensor, box_rows: int) -> Any:
+def panel_map(tensor: torch.Tensor, box_rows: int, operand: Operand) -> Any:
     """The tensor map that loads panels of `box_rows` rows. It holds an address, and no data."""
-    return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows)
+    return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows, operand)

@@ -23,7 +23,7 @@ class Geglu(Op[Tensor]):
             raise ValueError(f"the last dimension of `input` must be even, not {self.input.shape[-1]}")
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("input", self.input, checks.FLOAT_TYPES)
+        checks.kernel_dtype("input", self.input.dtype)
 
     def allocate(self) -> Tensor:
         return self.input.new_empty(*self.input.shape[:-1], self.input.shape[-1] // 2)

@@ -1,5 +1,7 @@
+import dataclasses
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,7 +14,8 @@ from encfuse.ops.op import Op, register
 class Linear(Op[Tensor]):
     """`activation(input @ weight.T + bias) + residual`.
 
-    `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu".
+    `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu". An fp32 `residual` gives an
+    fp32 result.
     """
 
     input: Tensor
@@ -28,8 +31,11 @@ class Linear(Op[Tensor]):
     def check_kernel(self) -> None:
         product.check_kernel(self.input, self.weight)
 
+    def result_dtype(self) -> torch.dtype:
+        return (self.input if self.residual is None else self.residual).dtype
+
     def allocate(self) -> Tensor:
-        return self.input.new_empty(product.output_shape(self.input, self.weight))
+        return self.input.new_empty(product.output_shape(self.input, self.weight), dtype=self.result_dtype())
 
     def reference(self) -> Tensor:
         output = product.ACTIVATIONS[self.activation](F.linear(self.input, self.weight, self.bias))
@@ -39,9 +45,9 @@ class Linear(Op[Tensor]):
         return product.flops(self.input, self.weight)
 
     def as_product(self) -> product.Product:
-        return product.Product.of(
-            self.input, [self.weight], self.activation, "nothing" if self.residual is None else "add"
-        )
+        combine = "nothing" if self.residual is None else "add"
+        plain = product.Product.of(self.input, [self.weight], self.activation, combine)
+        return dataclasses.replace(plain, dtype=self.result_dtype())
 
     def kernels(self) -> set[Kernel]:
         return self.as_product().kernels()

@@ -42,7 +42,7 @@ class MaskedSoftmax(Op[Tensor]):
         checks.additive("mask", self.mask, self.scores.shape, self.scores)
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("scores", self.scores, checks.FLOAT_TYPES)
+        checks.kernel_dtype("scores", self.scores.dtype)
         checks.kernel_rows("scores", row_count(self.scores))
         if self.scores.shape[-1] > checks.MAX_ROWS:
             raise checks.Unsupported(f"the rows of `scores` are longer than {checks.MAX_ROWS}")

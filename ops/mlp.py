@@ -1,18 +1,19 @@
+import dataclasses
 import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from encfuse.ops import checks, driver, lookahead, product, rows, tiles
+from encfuse.ops import checks, driver, lookahead, product, rows
 from encfuse.ops.kernel import Int, Kernel, Pointer, RowNorm, TensorMap, instance, parameters
 from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matrix, row_count
 from encfuse.ops.linear import Linear
 from encfuse.ops.op import Op, register
+from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
 
 MAX_WIDTH = 256
 _TILE_ROWS = 64
-_BARRIER_BYTES = 1024
 
 
 _Params = parameters(
@@ -84,7 +85,7 @@ class Mlp(Op[list[Tensor]]):
             norm.check("next_", width, self.input)
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("input", self.input)
+        checks.kernel_dtype("input", self.input.dtype)
         checks.kernel_width("the width of `input`", self.input.shape[-1], MAX_WIDTH, multiple=16)
         checks.kernel_width("the number of rows of `up_weight`", self.up_weight.shape[0])
         checks.kernel_rows("input", row_count(self.input))
@@ -106,19 +107,28 @@ class Mlp(Op[list[Tensor]]):
     def _kernel(self) -> Kernel:
         return _specialise(self.input.dtype, int(self.input.shape[-1]), self.activation)
 
+    def _can_fuse(self) -> bool:
+        """In 32 bits, the hidden layer and the sums would not fit in the registers together."""
+        return self.input.element_size() == 2
+
     def _is_worth_fusing(self) -> bool:
         """A block walks the whole hidden layer alone, so few rows are quicker as separate, wide products."""
-        return 4 * ceil_div(row_count(self.input), _TILE_ROWS) > driver.multiprocessors(self.input.device)
+        tiles = ceil_div(row_count(self.input), _TILE_ROWS)
+        return self._can_fuse() and 4 * tiles > driver.multiprocessors(self.input.device)
 
     def _products(self) -> tuple[product.Product, product.Product]:
         up = product.Product.of(self.input, [self.up_weight], self.activation)
-        shape = tiles.Shape(up.shape.rows, up.shape.depth, up.shape.columns)
-        return up, product.Product(up.dtype, up.device, shape, "none", "add", self.next_eps is not None)
+        shape = dataclasses.replace(up.shape, columns=up.shape.depth, depth=up.shape.columns)
+        return up, product.Product(up.dtype, up.device, shape, "none", "add", self._next_norm())
 
     def kernels(self) -> set[Kernel]:
         up, down = self._products()
-        separate = up.kernels() | down.kernels() | rows.norm_kernels(up.dtype, up.shape.rows, up.shape.depth)
-        if is_symbolic(up.shape.rows):
+        separate = (
+            up.kernels()
+            | down.kernels()
+            | rows.norm_kernels(up.dtype, self._norm(), up.shape.rows, up.shape.depth)
+        )
+        if self._can_fuse() and is_symbolic(up.shape.rows):
             return separate | {self._kernel()}
         return {self._kernel()} if self._is_worth_fusing() else separate
 
@@ -131,32 +141,30 @@ class Mlp(Op[list[Tensor]]):
         hidden = total.new_empty(up.shape.rows, up.shape.columns)
         rows.normalise(matrix(self.input), self._norm(), total)
         up.launch([total], [self.up_weight], [self.up_bias], [hidden])
-        down.launch(
-            [hidden], [self.down_weight], [self.down_bias], [total], self.input, self._next_norm(), *normed
-        )
+        down.launch([hidden], [self.down_weight], [self.down_bias], [total], self.input, *normed)
 
     def _launch_fused(self, outputs: list[Tensor]) -> None:
         hidden, width = self.up_weight.shape
         up, down = aligned_rows(self.up_weight), aligned_rows(self.down_weight)
         operands = [dense(x) for x in (self.input, self.up_bias, self.down_bias)]
-        norms = [dense(x) for x in (self.norm_weight, self.norm_bias, self.next_weight, self.next_bias)]
-        stage_bytes = ceil_div(width, driver.PANEL_COLUMNS) * _TILE_ROWS * driver.PANEL_ROW_BYTES
+        operand, norm_weights = Operand.of(up.dtype), list[Tensor | None]()
+        stage_bytes = ceil_div(width, operand.panel_columns) * _TILE_ROWS * PANEL_ROW_BYTES
         # A warpgroup's rows take as much room as a stage.
-        buffers = (driver.MAX_SHARED_BYTES - _BARRIER_BYTES) // stage_bytes
+        buffers = (driver.MAX_SHARED_BYTES - driver.BARRIER_BYTES) // stage_bytes
         stages = min(buffers - _warpgroups(width), driver.MAX_STAGES)
         params = _Params(
-            driver.panel_map(up, _TILE_ROWS),
-            driver.panel_map(down, width),
+            driver.panel_map(up, _TILE_ROWS, operand),
+            driver.panel_map(down, width, operand),
             *map(driver.address, (*operands, *outputs)),
-            norm=(*map(driver.address, norms[:2]), self.eps),
-            next_norm=(*map(driver.address, norms[2:]), self.next_eps or 0.0),
+            norm=self._norm().packed(norm_weights),
+            next_norm=(self._next_norm() or rows.NO_NORM).packed(norm_weights),
             rows=row_count(self.input),
             hidden=hidden,
             stages=stages,
             weights_are_ready=lookahead.are_ready(up, down),
         )
         blocks = min(ceil_div(row_count(self.input), _TILE_ROWS), driver.multiprocessors(up.device))
-        shared_bytes = _BARRIER_BYTES + (stages + _warpgroups(width)) * stage_bytes
+        shared_bytes = driver.BARRIER_BYTES + (stages + _warpgroups(width)) * stage_bytes
         driver.launch(self._kernel(), params, up.device, blocks, shared_bytes)
 
 

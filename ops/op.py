@@ -89,8 +89,11 @@ def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
         return op.run_reference(*arguments)
     call.check_kernel()
     outputs = call.allocate()
-    first = outputs if isinstance(outputs, Tensor) else cast(list[Tensor], outputs)[0]
-    if first.numel():
+    if (
+        outputs.numel()
+        if isinstance(outputs, Tensor)
+        else any(map(Tensor.numel, cast(list[Tensor], outputs)))
+    ):
         with driver.OnDevice(device.index):
             call.launch(outputs)
     return outputs

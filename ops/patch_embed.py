@@ -10,6 +10,7 @@ from encfuse.ops import checks, driver, product, rows, tiles
 from encfuse.ops.kernel import Divisor, Int, Kernel, Long, Pointer, divisor, instance, parameters
 from encfuse.ops.layout import ceil_div, dense, has_aligned_rows, round_up
 from encfuse.ops.op import Op, register
+from encfuse.ops.operand import Operand
 
 _BLOCK_THREADS = 256
 _Params = parameters(
@@ -86,8 +87,8 @@ class PatchEmbed(Op[Tensor]):
             norm.check("norm_", width, self.weight)
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("weight", self.weight)
-        checks.kernel_dtype("pixels", self.pixels, checks.FLOAT_TYPES)
+        checks.kernel_dtype("weight", self.weight.dtype)
+        checks.kernel_dtype("pixels", self.pixels.dtype)
         checks.kernel_width("the number of filters in `weight`", self.weight.shape[0], rows.MAX_WIDTH)
         checks.kernel_width("the size of a filter in `weight`", self._depth())
         checks.kernel_rows("pixels", math.prod(self._output_shape()[:2]))
@@ -125,14 +126,15 @@ class PatchEmbed(Op[Tensor]):
 
     def _product(self) -> product.Product:
         batch, tokens, width = self._output_shape()
-        shape = tiles.Shape(batch * tokens, int(width), self._depth())
+        # Convolutions have their own TF32 switch, which Dynamo does not guard. Exact suits either setting.
+        shape = tiles.Shape(Operand.exact(self.weight.dtype), batch * tokens, int(width), self._depth())
         return product.Product(
             self.weight.dtype,
             self.weight.device,
             shape,
             "none",
             "add" if self._has_addends() else "nothing",
-            self.eps is not None,
+            self._norm(),
         )
 
     def _gather_kernel(self, images: Tensor) -> Kernel:
@@ -169,11 +171,8 @@ class PatchEmbed(Op[Tensor]):
         addends = torch.empty_like(outputs) if self._has_addends() else None
         patches = self._gather(self.pixels, outputs.shape[1], addends)
         bias = self.bias if addends is None else None
-        norm = self._norm()
         # Each row is normalised by the threads that hold it, so the norm can work in place.
-        self._product().launch(
-            [patches], [weight], [bias], [outputs], addends, norm, outputs if norm else None
-        )
+        self._product().launch([patches], [weight], [bias], [outputs], addends, outputs)
 
 
 patch_embed = register(PatchEmbed)

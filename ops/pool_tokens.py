@@ -51,7 +51,7 @@ class PoolTokens(Op[Tensor]):
         return ceil_div(self.input.shape[2], _COLUMNS_PER_BLOCK)
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("input", self.input)
+        checks.kernel_dtype("input", self.input.dtype)
         checks.kernel_width("the width of `input`", self.input.shape[2])
         checks.kernel_rows("input", self.input.shape[1])
         checks.kernel_rows("pools", self.input.shape[0] * self.pools * self._column_runs())

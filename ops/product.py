@@ -25,6 +25,7 @@ from encfuse.ops.kernel import (
     parameters,
 )
 from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matrix, round_up, row_count
+from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
 _LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
@@ -74,7 +75,7 @@ def check_operands(input: Tensor, weight: Tensor, bias: Tensor | None, residual:
     checks.dimensions("weight", weight, "outputs", "inputs")
     checks.operand("weight", weight, (weight.shape[0], input.shape[-1]), input)
     checks.operand("bias", bias, weight.shape[:1], input)
-    checks.operand("residual", residual, output_shape(input, weight), input)
+    checks.typed("residual", residual, output_shape(input, weight), checks.own_or_fp32(input.dtype), input)
 
 
 def check_parallel(
@@ -98,7 +99,7 @@ def check_parallel(
 
 
 def check_kernel(input: Tensor, weight: Tensor) -> None:
-    checks.kernel_dtype("input", input)
+    checks.kernel_dtype("input", input.dtype)
     checks.kernel_width("the width of `input`", input.shape[-1])
     checks.kernel_width("the number of rows of `weight`", weight.shape[0])
     checks.kernel_rows("input", row_count(input))
@@ -113,9 +114,9 @@ def flops(input: Tensor, weight: Tensor) -> int:
 
 
 @functools.cache
-def _specialise(dtype: torch.dtype, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...]) -> Kernel:
+def _specialise(operand: Operand, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...]) -> Kernel:
     tiling_name = instance("Tiling", *dataclasses.astuple(tiling))
-    type_name = instance("Linear", dtype, tiling_name, instance(*epilogue) if epilogue[1:] else epilogue[0])
+    type_name = instance("Linear", operand, tiling_name, instance(*epilogue) if epilogue[1:] else epilogue[0])
     return Kernel(header, type_name, _Params, tiling.cluster_size)
 
 
@@ -123,12 +124,12 @@ def _specialise(dtype: torch.dtype, tiling: tiles.Tiling, header: str, epilogue:
 class Product:
     """`activation(input @ weight.T + bias)`, combined and perhaps normed, whatever op asks for it."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the result
     device: torch.device
     shape: tiles.Shape
     activation: str = "none"
     combine: str = "nothing"  # as `Combine` in csrc/linear_epilogue.cuh
-    has_norm: bool = False
+    norm: rows.Norm | None = None
     is_clipped: bool = False
     rotary_segments: int = 0
 
@@ -141,7 +142,7 @@ class Product:
         combine: str = "nothing",
     ) -> "Product":
         columns, depth = map(int, weights[0].shape)
-        shape = tiles.Shape(row_count(input), columns, depth, len(weights))
+        shape = tiles.Shape(Operand.of(input.dtype), row_count(input), columns, depth, len(weights))
         return cls(input.dtype, input.device, shape, activation, combine)
 
     def _split_cycles(self) -> float | None:
@@ -149,7 +150,7 @@ class Product:
         is_plain = self.activation == "none" and self.combine in ("nothing", "add") and not self.is_clipped
         if not is_plain or self.shape.products > 1 or self.shape.columns > rows.MAX_WIDTH:
             return None
-        return 0.0 if self.has_norm else _LAUNCH_CYCLES
+        return 0.0 if self.norm else _LAUNCH_CYCLES
 
     def plan(self) -> tiles.Plan:
         return tiles.choose(self.shape, driver.multiprocessors(self.device), self._split_cycles())
@@ -157,25 +158,35 @@ class Product:
     def _kernel(self, tiling: tiles.Tiling, split: bool) -> Kernel:
         if self.shape.head_size:
             return _specialise(
-                self.dtype,
+                self.shape.operand,
                 tiling,
                 "qkv_heads.cuh",
                 ("NormedHeads", self.shape.head_size, self.rotary_segments),
             )
-        finished = ("Finished", f"Activation::{self.activation}", f"Combine::{self.combine}", self.is_clipped)
-        return _specialise(self.dtype, tiling, "linear.cuh", ("Partial",) if split else finished)
+        finished = (
+            "Finished",
+            self.dtype,
+            f"Activation::{self.activation}",
+            f"Combine::{self.combine}",
+            self.is_clipped,
+        )
+        return _specialise(self.shape.operand, tiling, "linear.cuh", ("Partial",) if split else finished)
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(self.shape.rows):
             forms = [(tiling, False) for tiling in tiles.menu(self.shape)]
-            forms += [(tiling, True) for tiling in tiles.FEW_ROWS if self._split_cycles() is not None]
+            forms += [
+                (tiling, True)
+                for tiling, _ in forms
+                if tiles.can_split(tiling) and self._split_cycles() is not None
+            ]
         else:
             forms = [(self.plan().tiling, self.plan().splits > 1)] if self.shape.rows else []
         needed = {self._kernel(tiling, split) for tiling, split in forms}
         if any(split for _, split in forms):
-            needed |= rows.split_kernels(self.dtype, self.shape.rows, self.shape.columns)
-        if self.has_norm and not all(split for _, split in forms):
-            needed |= rows.norm_kernels(self.dtype, self.shape.rows, self.shape.columns)
+            needed |= rows.split_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
+        if self.norm and not all(split for _, split in forms):
+            needed |= rows.norm_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
         return needed
 
     def launch(
@@ -185,7 +196,6 @@ class Product:
         biases: Sequence[Tensor | None],
         outputs: Sequence[Tensor],
         residual: Tensor | None = None,
-        norm: rows.Norm | None = None,
         normed: Tensor | None = None,
         **epilogue_fields: Any,
     ) -> None:
@@ -200,9 +210,12 @@ class Product:
             sums = [outputs[0].new_empty((plan.splits, shape.rows, shape.columns), dtype=torch.float32)]
 
         params = _Params(
-            inputs=tuple(driver.panel_map(matrices[id(input)], plan.tile_rows) for input in inputs),
+            inputs=tuple(
+                driver.panel_map(matrices[id(input)], plan.tile_rows, shape.operand) for input in inputs
+            ),
             weights=tuple(
-                driver.panel_map(weight, plan.tiling.columns // (1 + shape.gated)) for weight in weights
+                driver.panel_map(weight, plan.tiling.columns // (1 + shape.gated), shape.operand)
+                for weight in weights
             ),
             biases=tuple(map(driver.address, biases)),
             outputs=tuple(map(driver.address, sums)),
@@ -213,7 +226,7 @@ class Product:
             ),
             rows=shape.rows,
             columns=shape.columns,
-            panels=ceil_div(shape.depth, driver.PANEL_COLUMNS),
+            panels=ceil_div(shape.depth, shape.operand.panel_columns),
             column_tiles=divisor(plan.column_tiles),
             products=divisor(shape.products),
             splits=divisor(plan.splits),
@@ -226,6 +239,6 @@ class Product:
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)
         if split:
-            rows.add_splits(sums[0], residual, outputs[0], norm, normed)
-        elif norm is not None and normed is not None:
-            rows.normalise(matrix(outputs[0]), norm, normed)
+            rows.add_splits(sums[0], residual, outputs[0], self.norm, normed)
+        elif self.norm and normed is not None:
+            rows.normalise(matrix(outputs[0]), self.norm, normed)

@@ -17,7 +17,7 @@ class QuickGelu(Op[Tensor]):
         checks.floating("input", self.input)
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("input", self.input, checks.FLOAT_TYPES)
+        checks.kernel_dtype("input", self.input.dtype)
 
     def allocate(self) -> Tensor:
         return self.input.new_empty(self.input.shape)

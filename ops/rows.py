@@ -57,42 +57,72 @@ class Norm:
     bias: Tensor | None
     eps: float
     centred: bool = True
+    dtype: torch.dtype | None = None  # of the result; by default that of the rows
 
-    def check(self, prefix: str, width: int, like: Tensor) -> None:
-        checks.operand(f"{prefix}weight", self.weight, (width,), like)
-        checks.operand(f"{prefix}bias", self.bias, (width,), like)
+    def _weight_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
+        return next((x.dtype for x in (self.weight, self.bias) if x is not None), rows_dtype)
+
+    def types(self, rows_dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        """Of the rows, the weights and the result."""
+        return rows_dtype, self._weight_dtype(rows_dtype), self.dtype or rows_dtype
+
+    def check(self, prefix: str, width: int, like: Tensor, rows_dtype: torch.dtype | None = None) -> None:
+        """The weights are as `like`. Ops that give `rows_dtype` also take them in fp32."""
+        allowed = checks.own_or_fp32(rows_dtype) if rows_dtype else (like.dtype,)
+        checks.typed(f"{prefix}weight", self.weight, (width,), allowed, like)
+        allowed = allowed if self.weight is None else (self.weight.dtype,)
+        checks.typed(f"{prefix}bias", self.bias, (width,), allowed, like)
+        checks.floating_dtype("dtype", self.dtype)
+
+    def packed(self, keep_alive: list[Tensor | None]) -> RowNorm:
+        keep_alive += dense(self.weight), dense(self.bias)
+        return RowNorm(*map(driver.address, keep_alive[-2:]), self.eps)
 
     @classmethod
     def optional(
-        cls, prefix: str, weight: Tensor | None, bias: Tensor | None, eps: float | None, centred: bool = True
+        cls,
+        prefix: str,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float | None,
+        centred: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> "Norm | None":
         """For ops in which giving `eps` asks for a norm."""
-        if eps is None and (weight is not None or bias is not None):
-            raise ValueError(f"`{prefix}weight` and `{prefix}bias` need their norm's `eps`")
-        return None if eps is None else cls(weight, bias, eps, centred)
+        if eps is None and any(x is not None for x in (weight, bias, dtype)):
+            raise ValueError(f"`{prefix}weight`, `{prefix}bias` and a norm's dtype need that norm's `eps`")
+        return None if eps is None else cls(weight, bias, eps, centred, dtype)
 
     def reference(self, rows: Tensor) -> Tensor:
-        if self.centred:
+        if self.centred and len(set(self.types(rows.dtype))) == 1:
             return torch.nn.functional.layer_norm(rows, rows.shape[-1:], self.weight, self.bias, self.eps)
         wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        wide = wide - wide.mean(-1, keepdim=True) if self.centred else wide
         wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
         wide = wide if self.weight is None else wide * self.weight
-        return (wide if self.bias is None else wide + self.bias).to(rows.dtype)
+        return (wide if self.bias is None else wide + self.bias).to(self.dtype or rows.dtype)
+
+
+NO_NORM = Norm(None, None, 0.0)
 
 
 @functools.cache
-def _specialise(dtype: torch.dtype, width: int, few_rows: bool, source: str) -> tuple[Kernel, int]:
+def _specialise(
+    types: tuple[torch.dtype, ...], width: int, few_rows: bool, source: str
+) -> tuple[Kernel, int]:
     """Return the kernel and its rows per block. Few rows are bound by latency, so they spread further."""
     vectors = width // 8
-    wanted = ceil_div(vectors, 1 if few_rows else 4)
+    wanted = ceil_div(vectors, 1 if few_rows else 8 // types[0].itemsize)
     row_threads = min(1 << (wanted - 1).bit_length(), 256)
-    type_name = instance("LayerNorm", dtype, row_threads, ceil_div(vectors, row_threads), source)
+    type_name = instance("LayerNorm", *types, row_threads, ceil_div(vectors, row_threads), source)
     return Kernel("layer_norm.cuh", type_name, _Params), max(_BLOCK_THREADS // row_threads, 1)
 
 
-def _kernels(dtype: torch.dtype, rows: int, width: int, source: str) -> set[Kernel]:
+def _kernels(dtype: torch.dtype, norm: Norm | None, rows: int, width: int, source: str) -> set[Kernel]:
     forms = (True, False) if is_symbolic(rows) else (rows <= _FEW_ROWS,)
-    return {_specialise(dtype, int(width), few_rows, source)[0] for few_rows in forms}
+    return {
+        _specialise((norm or NO_NORM).types(dtype), int(width), few_rows, source)[0] for few_rows in forms
+    }
 
 
 norm_kernels = functools.partial(_kernels, source="PlainRows")
@@ -110,18 +140,19 @@ def _launch(
     normed: Tensor | None,
     **source_fields: Any,
 ) -> None:
-    like = input if source == "Sandwich" else normed if kept is None else kept
+    like = input if source in ("PlainRows", "Sandwich") else normed if kept is None else kept
     assert like is not None
-    rows, width = row_count(like), like.shape[-1]
-    kernel, rows_per_block = _specialise(like.dtype, width, rows <= _FEW_ROWS, source)
-    weight, bias = (dense(norm.weight), dense(norm.bias)) if norm else (None, None)
+    rows, width, norm = row_count(like), like.shape[-1], norm or NO_NORM
+    types = norm.types((like if source == "Splits" else input).dtype)
+    kernel, rows_per_block = _specialise(types, width, rows <= _FEW_ROWS, source)
+    weights: list[Tensor | None] = []
     params = _Params(
         *map(driver.address, (input, residual, kept, normed)),
-        norm=(driver.address(weight), driver.address(bias), norm.eps if norm else 0.0),
+        norm=norm.packed(weights),
         input_stride=input.stride(0),
         rows=rows,
         width=width,
-        centred=bool(norm and norm.centred),
+        centred=norm.centred,
         **source_fields,
     )
     driver.launch(kernel, params, input.device, ceil_div(rows, rows_per_block))
@@ -148,7 +179,7 @@ def sandwich(
     copies: Sequence[Tensor],
     **bounds: Any,
 ) -> None:
-    weight = dense(next_norm.weight) if next_norm else None
+    weights: list[Tensor | None] = []
     _launch(
         "Sandwich",
         matrix,
@@ -156,7 +187,7 @@ def sandwich(
         None,
         norm,
         total,
-        next_norm=(driver.address(weight), None, next_norm.eps if next_norm else 0.0),
+        next_norm=(next_norm or NO_NORM).packed(weights),
         has_next_norm=next_norm is not None,
         copies=tuple(map(driver.address, copies)),
         **bounds,

@@ -35,6 +35,7 @@ class SandwichNorm(Op[list[Tensor]]):
 
     def check(self) -> None:
         self._first(self.input).check()
+        checks.operand("weight", self.weight, self.input.shape[-1:], self.input)
         if norm := self._next_norm():
             norm.check("next_", self.input.shape[-1], self.input)
         bounds.check("input_bounds", self.input_bounds, (0, 1), self.input)
@@ -42,7 +43,6 @@ class SandwichNorm(Op[list[Tensor]]):
 
     def check_kernel(self) -> None:
         self._first(self.input).check_kernel()
-        checks.kernel_dtype("input", self.input)
 
     def allocate(self) -> list[Tensor]:
         count = len(bounds.pairs(self.output_bounds, 1)) + (self.next_eps is not None)
@@ -56,7 +56,7 @@ class SandwichNorm(Op[list[Tensor]]):
         return [total, *copies] if norm else copies
 
     def kernels(self) -> set[Kernel]:
-        return rows.sandwich_kernels(self.input.dtype, row_count(self.input), self.input.shape[-1])
+        return rows.sandwich_kernels(self.input.dtype, None, row_count(self.input), self.input.shape[-1])
 
     def launch(self, outputs: list[Tensor]) -> None:
         norm, next_norm = rows.Norm(self.weight, None, self.eps, centred=False), self._next_norm()

@@ -5,21 +5,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from encfuse.ops.driver import (
-    EXCLUSIVE_SHARED_BYTES,
-    MAX_SHARED_BYTES,
-    MAX_STAGES,
-    PANEL_COLUMNS,
-    PANEL_ROW_BYTES,
-)
+from encfuse.ops.driver import BARRIER_BYTES, EXCLUSIVE_SHARED_BYTES, MAX_SHARED_BYTES, MAX_STAGES
 from encfuse.ops.layout import ceil_div, round_up
+from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
 
 MAX_SPLITS = 4
 _POWER_BOUND_FLOPS = 10e9
 _WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its predecessor's has gone
 _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
 
-_BARRIER_BYTES = 1024
+_CUT_AND_ADD_CYCLES = 200  # for each panel of fp32, between a warpgroup's products
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,17 @@ FEW_ROWS = (
 )
 
 
+# Products of pieces keep two sets of sums, and are slow enough to need no cluster.
+FOR_PIECES = (
+    *(Tiling(128, columns, 2, 1, 1, 1) for columns in (64, 96, 128)),
+    *(Tiling(128, columns, 2, 1, 1, 2) for columns in (24, 32, 48)),
+    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (32, 48, 64)),
+)
+
+
 @dataclass(frozen=True)
 class Shape:
+    operand: Operand
     rows: int
     columns: int
     depth: int
@@ -75,17 +79,17 @@ def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -
     column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads.
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
-    panels = ceil_div(shape.depth, PANEL_COLUMNS)
+    panels = ceil_div(shape.depth, shape.operand.panel_columns)
     panels_per_split = ceil_div(panels, splits)
     splits = ceil_div(panels, panels_per_split)
     tiles = row_tiles * column_tiles * shape.products * splits
     blocks = min(tiles, multiprocessors // tiling.cluster_size * tiling.cluster_size)
 
-    staging_row_bytes = 2 * (shape.head_size // 8 | 1) * 16 if shape.head_size else PANEL_ROW_BYTES
-    fixed_bytes = _BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * max(
+    staging_row_bytes = 2 * (shape.head_size * shape.operand.element_bytes | 16)
+    fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * max(
         staging_row_bytes, PANEL_ROW_BYTES
     )
-    stage_bytes = (tile_rows + tiling.columns) * PANEL_ROW_BYTES
+    stage_bytes = (tile_rows + (1 + shape.operand.has_pieces) * tiling.columns) * PANEL_ROW_BYTES
     room = (
         (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
     ) // stage_bytes
@@ -105,6 +109,9 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     own_rows = plan.tile_rows + tiling.columns
     shared_rows = (plan.tile_rows + tiling.columns / tiling.cluster_size) * plan.blocks / multiprocessors
     panel = max(tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), own_rows + shared_rows)
+    if shape.operand.has_pieces:
+        products = 3 * max(2 * tiling.columns, 64)
+        panel = max(tiling.team_warpgroups * products, products + _CUT_AND_ADD_CYCLES, own_rows + shared_rows)
     if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
@@ -118,13 +125,19 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
 
 def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.head_size:
-        return (Tiling(128, 2 * shape.head_size, 1, 2, 2, 1),)
-    return tuple(tiling for tiling in MANY_ROWS + FEW_ROWS if not shape.gated or tiling.columns % 32 == 0)
+        teams = (2, 1, 1) if shape.operand.has_pieces else (1, 2, 2)
+        return (Tiling(128, 2 * shape.head_size, *teams, 1),)
+    tilings = FOR_PIECES if shape.operand.has_pieces else MANY_ROWS + FEW_ROWS
+    return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)
+
+
+def can_split(tiling: Tiling) -> bool:
+    return tiling.teams == tiling.cluster_size == 1
 
 
 def candidates(shape: Shape, multiprocessors: int, may_split: bool) -> Iterator[Plan]:
     for tiling in menu(shape):
-        for splits in range(1, MAX_SPLITS + 1 if may_split and tiling in FEW_ROWS else 2):
+        for splits in range(1, MAX_SPLITS + 1 if may_split and can_split(tiling) else 2):
             yield plan_with(tiling, shape, splits, multiprocessors)
 
 

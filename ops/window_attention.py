@@ -12,13 +12,14 @@ from encfuse.ops import checks, driver, lookahead
 from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Pointer, divisor, instance, parameters
 from encfuse.ops.layout import ceil_div, dense, matrix, round_up, row_count
 from encfuse.ops.op import Op, register
+from encfuse.ops.operand import Operand
 from encfuse.ops.windows import Windows
 
 MAX_HEAD_SIZE = 64
-_MAX_TOKEN_STRIDE = 2**29
+_MAX_TOKEN_STRIDE = 2**28
 _WARP_ROWS = 16
 _MOST_WARPS = 10
-_WARPS_PER_MULTIPROCESSOR = 20  # leaves each thread 96 registers
+_WARPS_PER_MULTIPROCESSOR = {2: 20, 4: 12}  # by element size; leaves each thread 96 or 168 registers
 
 
 class _BiasSource(ctypes.Structure):
@@ -60,17 +61,19 @@ class _Plan(NamedTuple):
 
 
 @functools.cache
-def _plan(dtype: torch.dtype, head_size: int, window: int, cosine: bool) -> _Plan:
+def _plan(dtype: torch.dtype, operand: Operand, head_size: int, window: int, cosine: bool) -> _Plan:
     """Cut a window's queries into the fewest slices whose bias fits on chip beside two stages."""
     steps = ceil_div(window**2, _WARP_ROWS)
-    row_bytes = 2 * (round_up(head_size, 16) + 8)
+    row_bytes = dtype.itemsize * round_up(head_size, 16) + 16
     for slices in range(ceil_div(steps, _MOST_WARPS), min(steps, 64) + 1):
         warps = ceil_div(steps, slices)
         stage_bytes = (warps + 2 * steps) * _WARP_ROWS * row_bytes
-        shared_bytes = 2 * stage_bytes + warps * steps * 2 * _WARP_ROWS**2 + steps * _WARP_ROWS
+        shared_bytes = 2 * stage_bytes + warps * steps * dtype.itemsize * _WARP_ROWS**2 + steps * _WARP_ROWS
         if shared_bytes <= driver.MAX_SHARED_BYTES:
-            blocks = min(driver.blocks_that_fit(shared_bytes), _WARPS_PER_MULTIPROCESSOR // warps)
-            type_name = instance("WindowAttention", dtype, head_size, window, warps, blocks, cosine)
+            blocks = min(
+                driver.blocks_that_fit(shared_bytes), _WARPS_PER_MULTIPROCESSOR[dtype.itemsize] // warps
+            )
+            type_name = instance("WindowAttention", operand, head_size, window, warps, blocks, cosine)
             return _Plan(
                 Kernel("window_attention.cuh", type_name, _Params),
                 Kernel("window_attention.cuh", instance("GatherBias", dtype, window), _GatherParams),
@@ -145,10 +148,12 @@ class WindowAttention(Op[Tensor]):
         checks.operand("head_scales", self.head_scales, (heads,), self.query)
 
     def _plan(self) -> _Plan:
-        return _plan(self.query.dtype, self._head_size(), self.window, self.cosine)
+        return _plan(
+            self.query.dtype, Operand.of(self.query.dtype), self._head_size(), self.window, self.cosine
+        )
 
     def check_kernel(self) -> None:
-        checks.kernel_dtype("query", self.query)
+        checks.kernel_dtype("query", self.query.dtype)
         checks.kernel_width("the head size of `query`", self._head_size(), MAX_HEAD_SIZE)
         checks.kernel_rows("query", row_count(self.query))
         checks.kernel_rows("bias_table", self.bias_table.numel())

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import re
 
 import torch
 
 from encfuse.ops.attention import Attention
+from encfuse.ops.cast import Cast
 from encfuse.ops.gated_linear import GatedLinear
 from encfuse.ops.geglu import Geglu
 from encfuse.ops.layer_norm import LayerNorm
@@ -137,6 +139,12 @@ def sandwich_norm(r, rows, width, copies):
     return SandwichNorm(*first, r(rows, width), r.norm(width)[0], 1e-5)
 
 
+def under_autocast(r, rows, columns, depth):
+    wide = Random(r.device, F32)
+    operands = r(rows, depth), r.weight(columns, depth), r(columns), wide(rows, columns)
+    return LinearNorm(*operands, *wide.norm(columns), 1e-5, r.dtype)
+
+
 def lowest_where_zero(mask, dtype):
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, torch.finfo(dtype).min)
 
@@ -182,7 +190,7 @@ SMALL = {
     "attention-lowest-bias": (
         BF16,
         lambda r: attention(
-            r, 3, 2, 70, 170, 64, bias=lowest_where_zero(r.key_mask(3, 170), BF16)[:, None, None]
+            r, 3, 2, 70, 170, 64, bias=lowest_where_zero(r.key_mask(3, 170), r.dtype)[:, None, None]
         ),
     ),
     "attention-fp32-bias": (F16, lambda r: attention(r, 1, 2, 65, 33, 48, bias=r(33, 65, dtype=F32).T)),
@@ -257,6 +265,15 @@ SMALL = {
         ),
     ),
     "pool_tokens-empty": (F16, lambda r: PoolTokens(r(0, 9, 8), r(0, 9).long(), 1)),
+    "linear_norm-autocast": (F16, lambda r: under_autocast(r, 65, 200, 72)),
+    "layer_norm-narrowed": (F32, lambda r: LayerNorm(r(70, 200), *r.norm(200), dtype=BF16)),
+    "layer_norm-widened": (
+        F32,
+        lambda r: LayerNorm(r(70, 96, dtype=F16), *r.norm(96), 1e-5, r(70, 96), dtype=F32),
+    ),
+    "patch_merge-autocast": (F32, lambda r: PatchMerge(r(3, 9 * 11, 24), 9, 11, *r.norm(96), 1e-5, F16)),
+    "cast-ragged": (F32, lambda r: Cast([r(0), r(70, 33), r(24, 100).T, r.unaligned(9), r(4100)], F16)),
+    "cast-empty": (F32, lambda r: Cast([r(0, 3)], BF16)),
     "quick_gelu-fp16": (F16, lambda r: QuickGelu(r(65, 333, scale=3.0))),
     "quick_gelu-strided": (BF16, lambda r: QuickGelu(r(101, 64, scale=3.0).T)),
     "quick_gelu-fp32": (F32, lambda r: QuickGelu(r(67, 129, scale=3.0))),
@@ -324,9 +341,21 @@ LARGE = {
     "sandwich_norm-many-rows": (BF16, lambda r: sandwich_norm(r, 5040, 1152, 2)),
     "patch_embed-few-rows": (F16, lambda r: patch_embed(r, 1, 224, 224, 32, 768, norm=True)),
     "patch_embed-many-rows": (F16, lambda r: patch_embed(r, 21, 224, 224, 14, 1024, norm=True)),
+    "linear_norm-autocast-few-rows": (BF16, lambda r: under_autocast(r, 197, 768, 3072)),
+    "linear_norm-autocast-many-rows": (F16, lambda r: under_autocast(r, 7001, 768, 768)),
+    "cast-many": (F32, lambda r: Cast([r(37 * count + 64) for count in range(300)], BF16)),
 }
 
-ALL = SMALL | LARGE
+_NOT_IN_FP32 = (
+    "empty|autocast|fp16|window_attention-24|many-windows|mlp-(128|192|256)|size-(40|56|88|112|120)"
+)
+IN_FP32 = {
+    f"{name}-in-fp32": (F32, make)
+    for name, (dtype, make) in (SMALL | LARGE).items()
+    if dtype != F32 and not re.search(_NOT_IN_FP32, name)
+}
+
+ALL = SMALL | LARGE | IN_FP32
 
 
 def sample(name, device):
@@ -338,14 +367,25 @@ def arguments(call):
     return tuple(getattr(call, field.name) for field in dataclasses.fields(call))
 
 
-def assert_matches_reference(call):
-    """The op errs at most twice as much as PyTorch does in the same dtype."""
-    wide = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, arguments(call)
-    )
+def _widened(argument):
+    if isinstance(argument, torch.dtype):
+        return torch.float64
+    return argument.double() if torch.is_tensor(argument) and argument.is_floating_point() else argument
+
+
+def errors(call):
+    """For each output, the worst row of the op and that of PyTorch in the same dtype."""
+    wide = torch.utils._pytree.tree_map(_widened, arguments(call))
     results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
-    for actual, plain, exact in zip(*map(tensors_in, results), strict=True):
-        assert worst_row_error(actual, exact) <= ERROR_RATIO * worst_row_error(plain, exact) < 0.5
+    triples = zip(*map(tensors_in, results), strict=True)
+    return [
+        (worst_row_error(actual, exact), worst_row_error(plain, exact)) for actual, plain, exact in triples
+    ]
+
+
+def assert_matches_reference(call):
+    for ours, plain in errors(call):
+        assert ours <= ERROR_RATIO * plain < 0.5
 
 
 if __name__ == "__main__":

@@ -1,6 +1,17 @@
 import pytest
 import torch
-from samples import ALL, F16, SMALL, Random, arguments, assert_matches_reference, attention, linear, sample
+from samples import (
+    ALL,
+    F16,
+    F32,
+    SMALL,
+    Random,
+    arguments,
+    assert_matches_reference,
+    attention,
+    linear,
+    sample,
+)
 
 from encfuse import ops
 from encfuse.ops import attention_tiles, checks, tiles
@@ -27,21 +38,33 @@ def test_kernel_matches_reference(name, nan_filled, launched):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", tiles.MANY_ROWS + tiles.FEW_ROWS, ids=str)
-def test_every_product_tiling(tiling, nan_filled, monkeypatch):
-    for splits in (1, 3, 4) if tiling in tiles.FEW_ROWS else (1,):
+@pytest.mark.parametrize(
+    ("dtype", "tiling"),
+    [(F16, x) for x in tiles.MANY_ROWS + tiles.FEW_ROWS] + [(F32, x) for x in tiles.FOR_PIECES],
+    ids=str,
+)
+def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):
+    for splits in (1, 3, 4) if tiles.can_split(tiling) else (1,):
         monkeypatch.setattr(
             tiles, "choose", lambda shape, count, _, n=splits: tiles.plan_with(tiling, shape, n, count)
         )
         for shape in [(1, 8, 8), (77, 200, 1000), (129, 264, 64), (4099, 1400, 520)]:
-            assert_matches_reference(linear(Random("cuda", F16), *shape, residual=True))
+            assert_matches_reference(linear(Random("cuda", dtype), *shape, residual=True))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", attention_tiles.menu(64), ids=str)
-def test_every_attention_tiling(tiling, nan_filled, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "tiling"),
+    [
+        (dtype, x)
+        for dtype in (F16, F32)
+        for x in attention_tiles.menu(attention_tiles.Head(64, dtype.itemsize))
+    ],
+    ids=str,
+)
+def test_every_attention_tiling(dtype, tiling, nan_filled, monkeypatch):
     monkeypatch.setattr(attention_tiles, "choose", lambda *shape: attention_tiles.plan_with(tiling, *shape))
-    r = Random("cuda", F16)
+    r = Random("cuda", dtype)
     for batch, length, causal in [(1, 3, False), (60, 65, True), (60, 200, False), (5, 1100, True)]:
         mask = r.key_mask(batch, length)
         assert_matches_reference(attention(r, batch, 10, length, length, 64, causal=causal, key_mask=mask))
@@ -77,6 +100,9 @@ BAD_CALLS = {
     "`weight` must have shape": lambda r: ops.linear(r(4, 16), r(8, 24)),
     "`weight` must be torch.float16": lambda r: ops.linear(r(4, 16), r(8, 16).float()),
     "`bias` must have shape": lambda r: ops.linear(r(4, 16), r(8, 16), r(16)),
+    "`residual` must be torch.float16 or torch.float32": lambda r: ops.linear(
+        r(4, 8), r(8, 8), residual=r(4, 8).double()
+    ),
     "`residual` must have shape": lambda r: ops.linear(r(4, 16), r(8, 16), residual=r(8)),
     "`activation` must be one of": lambda r: ops.linear(r(4, 16), r(8, 16), activation="mish"),
     "`norm_weight` must have shape": lambda r: ops.linear_norm(r(4, 16), r(8, 16), norm_weight=r(16)),

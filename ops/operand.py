@@ -1,0 +1,34 @@
+"""The ways in which the tensor cores multiply."""
+
+import enum
+
+import torch
+
+from encfuse.ops.kernel import C_TYPES
+
+PANEL_ROW_BYTES = 128
+
+
+class Operand(enum.Enum):
+    F16 = "f16"
+    BF16 = "bf16"
+    TF32 = "tf32"
+    F32 = "f32"  # as three products of pieces: see csrc/pieces.cuh
+
+    def __init__(self, c_type: str) -> None:
+        self.element_bytes = 2 if c_type.endswith("16") else 4
+        self.panel_columns = PANEL_ROW_BYTES // self.element_bytes
+        self.has_pieces = c_type == "f32"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @classmethod
+    def exact(cls, dtype: torch.dtype) -> "Operand":
+        return cls(C_TYPES[dtype])
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Operand":
+        """As PyTorch's switch for matrix products allows at this moment. Dynamo guards that switch."""
+        is_rounded = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return cls.TF32 if is_rounded else cls.exact(dtype)
