@@ -1,6 +1,5 @@
 """`explain`: what an H100 would run for a call."""
 
-import types
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from encfuse import analysis, passes
 from encfuse.passes.freeze import target_name
 from encfuse.passes.nodes import LEFT_BECAUSE, module_path
+from encfuse.tracing import Policy, compiled_caller
 
 
 class Unfused(NamedTuple):
@@ -58,10 +58,6 @@ class Report:
         return "\n".join(lines)
 
 
-def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return model(*args, **kwargs)
-
-
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Call the model once, uncompiled and without gradients, and report what encfuse would make of it."""
     report = Report()
@@ -72,9 +68,6 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         report._add(graph)
         return module.forward
 
-    # Dynamo keeps its compilations on the code object, and stops at eight; a copy leaves the user's alone.
-    call = types.FunctionType(_call.__code__.replace(), globals())
-    unlimited = torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16)
-    with torch.no_grad(), unlimited:
-        torch.compile(call, backend=backend, dynamic=False)(getattr(model, "_orig_mod", model), args, kwargs)
+    with torch.no_grad():
+        compiled_caller(backend, Policy())(getattr(model, "_orig_mod", model), args, kwargs)
     return report
