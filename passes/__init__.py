@@ -7,6 +7,7 @@ from encfuse.ops.patch_merge import PatchMerge
 from encfuse.passes import (
     activation,
     attention,
+    autocast,
     clipping,
     freeze,
     gated_linear,
@@ -35,15 +36,19 @@ from encfuse.passes.rewriter import Rewriter, Rule
 RULES: tuple[Rule, ...] = (
     # Tidy.
     tidy.drop_unread,
-    multi_head.decompose_multi_head,
-    reshapes.cancel_transposes,
     tidy.drop_identity,
     tidy.drop_unused_norm_type,
+    autocast.spell_out_casts,
+    autocast.hoist_cast,
+    multi_head.decompose_multi_head,
+    reshapes.cancel_transposes,
     # Recognise.
     linear.recognise_linear,
     layer_norm.recognise_layer_norm,
     rms_norm.recognise_rms_norm,
+    layer_norm.fuse_cast,
     window_attention.recognise_window_attention,
+    attention.share_mask_sum,
     reshapes.add_before_reshape,
     attention.recognise_attention,
     masked_softmax.recognise_masked_softmax,
@@ -67,6 +72,7 @@ RULES: tuple[Rule, ...] = (
     parallel_linear.fuse_parallel_linear,
     activation.recognise_quick_gelu,
     # Tidy up.
+    autocast.gather_casts,
     tidy.spell_out_restride,
     tidy.refresh_view,
 )
@@ -80,5 +86,7 @@ def rewrite(graph: Graph) -> None:
     in_place.make_functional(graph)
     freeze.freeze(graph)
     rewriter = Rewriter(graph)
+    idle = () if autocast.is_used_in(graph) else autocast.RULES
     for rule in RULES:
-        rewriter.apply(rule)
+        if rule not in idle:
+            rewriter.apply(rule)

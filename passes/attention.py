@@ -1,6 +1,7 @@
 """`F.scaled_dot_product_attention(...)` and `softmax(q @ k.T * scale + masks) @ v` -> `attention(...)`."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx import Node
 from encfuse.ops.attention import Attention
 from encfuse.passes.masked_softmax import match_softmax, sum_of, unscaled
 from encfuse.passes.masks import MaskReader
-from encfuse.passes.nodes import LEFT_BECAUSE, constant, read_once, value
+from encfuse.passes.nodes import LEFT_BECAUSE, constant, is_tensor, read_once, value
 from encfuse.passes.reshapes import without_copies
 from encfuse.passes.rewriter import Decline, Rewriter
 from encfuse.passes.spellings import before_swap, match
@@ -79,8 +80,17 @@ def _mask_arguments(found: Found, rewriter: Rewriter) -> dict[str, Any]:
         return arguments | {"causal": found.causal or visibility.causal, "key_mask": visibility.key_mask}
     if value(mask).dtype == torch.bool:
         additive_mask = rewriter.shared(torch.where, mask, 0.0, -math.inf)
-        mask = rewriter.shared("to", additive_mask, value(found.query).dtype)
+        mask = rewriter.cast(additive_mask, value(found.query).dtype)
     return arguments | {"bias": mask}
+
+
+def share_mask_sum(node: Node, rewriter: Rewriter) -> None:
+    """Some models add the same two masks in every layer."""
+    call = match(node, "scaled_dot_product_attention")
+    if call and (total := match(call.attn_mask, "add")) and is_tensor(total.input) and is_tensor(total.other):
+        node.replace_input_with(total.node, rewriter.shared(operator.add, total.input, total.other))
+        if not total.node.users:
+            rewriter.erase(total.node)
 
 
 def recognise_attention(node: Node, rewriter: Rewriter) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from encfuse.ops.layer_norm import LayerNorm
@@ -9,7 +10,7 @@ from encfuse.ops.op import Op
 from encfuse.passes.nodes import constant, read_once, value
 from encfuse.passes.reshapes import reshaped, row_sources
 from encfuse.passes.rewriter import Decline, Rewriter, Rule
-from encfuse.passes.spellings import match, match_op
+from encfuse.passes.spellings import match, match_cast, match_op
 
 
 def match_plain_norm(node: Any, centred: bool = True) -> dict[str, Any] | None:
@@ -39,7 +40,10 @@ def fuse_into_producer(op: type[Op[Any]]) -> Rule:
             return
         sources = row_sources(norm["input"])
         if read_once(*sources) and (producer := match_op(sources[-1], op)) and producer["eps"] is None:
-            fused = rewriter.emit(op, **producer | norm_arguments(norm))
+            if norm["dtype"] and "dtype" not in producer:
+                return
+            dtype = {"dtype": norm["dtype"]} if norm["dtype"] else {}
+            fused = rewriter.emit(op, **producer | norm_arguments(norm) | dtype)
             rewriter.replace(node, reshaped(fused, value(node).shape, rewriter))
 
     return rule
@@ -52,6 +56,25 @@ def recognise_layer_norm(node: Node, rewriter: Rewriter) -> None:
         raise Decline("it normalises more than the last dimension")
     if (eps := constant(call.eps)) is None:
         raise Decline("its epsilon depends on data")
-    rewriter.replace(
-        node, rewriter.emit(LayerNorm, input=call.input, weight=call.weight, bias=call.bias, eps=eps)
+    # On CUDA, autocast returns fp32 whatever the operands are. The op widens its rows itself.
+    rows, weight, bias = call.input, call.weight, call.bias
+    if value(node).dtype == torch.float32:
+        weight, bias = (rewriter.cast(x, torch.float32) for x in (weight, bias))
+        rows = narrow if (narrow := match_cast(rows)) and value(narrow).dtype.itemsize == 2 else rows
+    rewriter.replace(node, emit_norm(node, rewriter, input=rows, weight=weight, bias=bias, eps=eps))
+
+
+def emit_norm(like: Node, rewriter: Rewriter, **arguments: Any) -> Node:
+    """A norm whose result has the dtype of this node. Its `dtype` is None if that is also its input's."""
+    dtype = value(like).dtype
+    return rewriter.emit(
+        LayerNorm, **arguments | {"dtype": None if dtype == value(arguments["input"]).dtype else dtype}
     )
+
+
+def fuse_cast(node: Node, rewriter: Rewriter) -> None:
+    """`layer_norm(x).to(dtype)` -> `layer_norm(x, dtype=dtype)`."""
+    source = match_cast(node)
+    norm = source and read_once(source) and match_op(source, LayerNorm)
+    if norm and norm["residual"] is None:
+        rewriter.replace(node, emit_norm(node, rewriter, **norm))

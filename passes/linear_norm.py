@@ -15,7 +15,7 @@ def fuse_linear_norm(node: Node, rewriter: Rewriter) -> None:
     if not norm or not linear or linear.pop("activation") != "none":
         return
     rewriter.move_before(norm["input"])
-    both = rewriter.emit(LinearNorm, **linear, **norm_arguments(norm))
+    both = rewriter.emit(LinearNorm, **linear, **norm_arguments(norm), norm_dtype=norm["dtype"])
     total, normed = rewriter.pick(both, 0), rewriter.pick(both, 1)
     rewriter.replace(norm["input"], total)
     rewriter.replace(node, normed)

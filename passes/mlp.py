@@ -16,9 +16,13 @@ def fuse_mlp(node: Node, rewriter: Rewriter) -> None:
     norm = up and match_plain_norm(up["input"])
     if not (down and up and norm and read_once(down["input"], up["input"])):
         return
+    if norm["dtype"]:
+        return
     if down["residual"] is not norm["input"] or down["activation"] != "none" or up["residual"] is not None:
         return
-    follower, following = next_norm(node) or (None, {"weight": None, "bias": None, "eps": None})
+    follower, following = next_norm(node) or (None, {})
+    if not follower or following["dtype"]:
+        follower, following = None, {"weight": None, "bias": None, "eps": None}
     results = rewriter.emit(
         Mlp,
         input=norm["input"],

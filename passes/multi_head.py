@@ -58,7 +58,7 @@ def _attend(call: SimpleNamespace, rewriter: Rewriter) -> tuple[Node, Node | Non
     scaled = rewriter.call(operator.mul, query, 1 / math.sqrt(int(value(query).shape[-1])))
     scores = rewriter.call(torch.matmul, scaled, rewriter.call("transpose", key, -1, -2))
     scores = rewriter.call(operator.add, scores, mask) if mask else scores
-    weights = rewriter.call("to", rewriter.call("softmax", scores, -1), value(values).dtype)
+    weights = rewriter.cast(rewriter.call("softmax", scores, -1, dtype=torch.float32), value(values).dtype)
     return rewriter.call(torch.matmul, weights, values), weights
 
 
@@ -81,7 +81,7 @@ def decompose_multi_head(node: Node, rewriter: Rewriter) -> None:
     output = rewriter.call(F.linear, joined, call.out_proj_weight, call.out_proj_bias)
     parts = [rewriter.call("transpose", output, 0, 1) if batch_first else output]
     if weights:
-        weights = rewriter.call("to", weights, value(node)[1].dtype)
+        weights = rewriter.cast(weights, value(node)[1].dtype)
         parts.append(rewriter.call("mean", weights, 1) if call.average_attn_weights else weights)
     for result in results:
         rewriter.replace(result.node, parts[result.index])

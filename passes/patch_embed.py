@@ -59,8 +59,8 @@ def recognise_patch_embed(node: Node, rewriter: Rewriter) -> None:
     cast = match(pixels, "to")
     if cast and value(cast.input).dtype in FLOAT_TYPES and value(cast.input).device == value(pixels).device:
         pixels = cast.input
-    if not value(call.input).dtype == value(call.weight).dtype == value(node).dtype:
-        raise Decline("it runs under autocast")
+    if value(call.input).dtype != value(call.weight).dtype:
+        raise Decline("its pixels and its weight differ in dtype")
     embedded = rewriter.emit(PatchEmbed, pixels=pixels, weight=call.weight, bias=call.bias, pad=pad)
     if value(tokens).dim() == 4:
         embedded = rewriter.call("unflatten", embedded, 1, tuple(map(int, value(tokens).shape[1:3])))

@@ -9,7 +9,7 @@ from encfuse.passes.layer_norm import match_plain_norm
 from encfuse.passes.nodes import read_once, same_sizes, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.rotary import match_rotary
-from encfuse.passes.spellings import before_swap, match, match_op
+from encfuse.passes.spellings import before_swap, match, match_cast, match_op
 
 
 def fuse_qkv_heads(node: Node, rewriter: Rewriter) -> None:
@@ -18,7 +18,7 @@ def fuse_qkv_heads(node: Node, rewriter: Rewriter) -> None:
     heads = [x for name in ("query", "key", "value") if (x := before_swap(attention[name], -2, -3))]
     if len(heads) != 3:
         return
-    query, key = match_rotary(heads[0]), match_rotary(heads[1])
+    query, key = (match_rotary(match_cast(x) or x) for x in heads[:2])
     if not query or not key or (query.cos, query.sin, query.segments) != (key.cos, key.sin, key.segments):
         return
 
@@ -40,13 +40,14 @@ def fuse_qkv_heads(node: Node, rewriter: Rewriter) -> None:
     if len({norm["eps"] for norm in norms}) != 1:
         return
 
+    dtype = value(heads[2]).dtype  # autocast leaves the norms' weights and the angles in fp32
     results = rewriter.emit(
         QkvHeads,
         **projection_arguments(linears, bounds),
-        norm_weights=[norm["weight"] for norm in norms],
+        norm_weights=[rewriter.cast(norm["weight"], dtype) for norm in norms],
         eps=norms[0]["eps"],
-        cos=query.cos,
-        sin=query.sin,
+        cos=rewriter.cast(query.cos, dtype),
+        sin=rewriter.cast(query.sin, dtype),
         segments=query.segments,
     )
     operands = {

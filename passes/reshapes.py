@@ -85,8 +85,7 @@ def without_copies(node: Node, rewriter: Rewriter) -> Node:
     view = source
     for step in steps:
         if step.name != "contiguous":
-            target = "reshape" if step.name == "reshape" else step.node.target
-            view = rewriter.call(target, view, *step.node.args[1:], **step.node.kwargs)
+            view = rewriter.redo(step, view)
     is_readable = storage(value(view)) == storage(value(source)) and same_sizes(
         value(view).stride()[-1:], [1]
     )

@@ -4,6 +4,7 @@ from torch.fx import Node
 
 from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
+from encfuse.passes.layer_norm import emit_norm
 from encfuse.passes.nodes import is_tensor, read_once, same_sizes, value
 from encfuse.passes.reshapes import reshaped, row_sources
 from encfuse.passes.rewriter import Rewriter
@@ -21,5 +22,7 @@ def fuse_residual(node: Node, rewriter: Rewriter) -> None:
                 continue
             if is_tensor(residual) and same_sizes(value(residual).shape, value(branch).shape):
                 arguments["residual"] = reshaped(residual, value(sources[-1]).shape, rewriter)
-                rewriter.replace(node, reshaped(rewriter.emit(op, **arguments), value(node).shape, rewriter))
+                is_norm = op is LayerNorm
+                fused = emit_norm(node, rewriter, **arguments) if is_norm else rewriter.emit(op, **arguments)
+                rewriter.replace(node, reshaped(fused, value(node).shape, rewriter))
                 return

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,14 +58,39 @@ class Rewriter:
 
     def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
         """Add a PyTorch function or method, for Inductor to compile."""
-        return self._insert(target, args, kwargs, evaluate(target, value(args), value(kwargs)))
+        with torch._C._DisableAutocast():  # it may be off at this node, and its casts are spelled out
+            return self._insert(target, args, kwargs, evaluate(target, value(args), value(kwargs)))
+
+    def redo(self, move: SimpleNamespace, source: Node) -> Node:
+        """Rearrange another tensor in the same way. Its layout may not allow a `view`."""
+        args, kwargs = map_arg((move.node.args, move.node.kwargs), lambda x: source if x is move.input else x)
+        return self.call("reshape" if move.node.target == "view" else move.node.target, *args, **kwargs)
 
     def shared(self, target: Callable[..., Any] | str, *args: Any) -> Node:
-        """Like `call`, and computed once however many layers ask for it."""
+        """Like `call`, but computed once however many layers ask for it, and as early as it can be."""
         known = self._shared.get((target, args))
         if known is None or known._erased or known > self._cursor:
+            cursor, self._cursor = self._cursor, self._first_place(args)
             known = self._shared[target, args] = self.call(target, *args)
+            self._cursor = cursor
         return known
+
+    def _first_place(self, args: tuple[Any, ...]) -> Node:
+        place = max(x for x in args if isinstance(x, Node)).next
+        while place < self._cursor and (
+            place.op == "placeholder"
+            or place.target is torch._C._set_grad_enabled
+            or place.meta[GRAD_ENABLED] != self._cursor.meta[GRAD_ENABLED]
+        ):
+            place = place.next
+        return place
+
+    def cast(self, node: Any, dtype: torch.dtype) -> Any:
+        """The tensor, if there is one, in this dtype."""
+        if node is None or value(node).dtype == dtype:
+            return node
+        narrow = spellings.beneath_widening(node)
+        return narrow if value(narrow).dtype == dtype else self.shared("to", node, dtype)
 
     def emit(self, op: type[Op[Any]], **arguments: Any) -> Node:
         """Add one of our ops, or decline if no kernel would take it."""

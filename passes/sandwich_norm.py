@@ -13,10 +13,12 @@ from encfuse.passes.spellings import match_op
 
 def fuse_sandwich(node: Node, rewriter: Rewriter) -> None:
     first = match_op(node, LayerNorm)
-    if not first or first["centred"] or first["bias"] is not None:
+    if not first or first["centred"] or first["bias"] is not None or first["dtype"]:
         return
     input, input_bounds = before_clip(first["input"])
     last, following = next_norm(node, centred=False) or (node, None)
+    if following and following["dtype"]:
+        last, following = node, None
     clips = {x: clip[1] for x in sorted(last.users) if (clip := match_clip(x))}
     if len(clips) != len(last.users) or len(clips) > MAX_COPIES:
         clips = {}

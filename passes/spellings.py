@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from encfuse.ops.op import OPS, Op
-from encfuse.passes.nodes import FROZEN, axis, value
+from encfuse.passes.nodes import FROZEN, axis, is_tensor, value
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,10 @@ _spell("and", "input other", "__and__", operator.and_, "logical_and", torch.logi
 _spell("le", "input other", "__le__")
 _spell("ge", "input other", "__ge__")
 _spell("matmul", "input other", "__matmul__")
-for _unary in ("sigmoid", "tanh", "erf", "neg", "rsqrt", "square", "item", "float", "bool", "clone"):
+for _unary in ("sigmoid", "tanh", "erf", "neg", "rsqrt", "square", "item", "clone"):
     _spell(_unary, "input")
+for _cast in ("float", "half", "bfloat16", "bool"):
+    _spell(_cast, "input")
 _spell("clamp", "input", "clip", torch.clip, min=None, max=None)
 _spell("mean", "input dim", keepdim=False, dtype=None)
 _spell("rms_norm", "input normalized_shape", weight=None, eps=None)
@@ -192,6 +194,16 @@ def before_swap(node: Any, *axes: int) -> Node | None:
 def match_zero_pad(node: Any) -> SimpleNamespace | None:
     call = match(node, "pad")
     return call if call and call.mode == "constant" and call.value in (None, 0) else None
+
+
+def match_cast(node: Any) -> Node | None:
+    """The input of a cast between floating-point types, on one device."""
+    call = match(node, "to", "float", "half", "bfloat16")
+    if not call or not is_tensor(node):
+        return None
+    before, after = value(call.input), value(node)
+    is_cast = before.is_floating_point() and after.is_floating_point() and before.dtype != after.dtype
+    return call.input if is_cast and before.device == after.device else None
 
 
 def beneath_widening(node: Any) -> Any:

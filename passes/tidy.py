@@ -7,6 +7,8 @@ from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, sto
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import SPLITS, VIEWS, match, spelled
 
+_MAY_DO_NOTHING = ("to", "float", "half", "bfloat16", "bool", "contiguous", "reshape", "expand", "getitem")
+
 
 def drop_idle_dropout(graph: Graph) -> None:
     """It returns its input, but its example value is a copy. So it goes before the search for writes."""
@@ -40,7 +42,7 @@ def drop_unread(node: Node, rewriter: Rewriter) -> None:
 
 
 def drop_identity(node: Node, rewriter: Rewriter) -> None:
-    if (call := match(node, "to", "float", "bool", "contiguous", "reshape", "expand")) and is_tensor(node):
+    if (call := match(node, *_MAY_DO_NOTHING)) and is_tensor(node) and is_tensor(call.input):
         before, after = value(call.input), value(node)
         returned = any(reader.op == "output" for reader in node.users)
         is_same = (

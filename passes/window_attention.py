@@ -23,7 +23,7 @@ from encfuse.passes import constants
 from encfuse.passes.nodes import axis, hint, is_tensor, value
 from encfuse.passes.probe import PADDING, Probe, image_behind, ravel, sample, shape_of
 from encfuse.passes.rewriter import Decline, Rewriter
-from encfuse.passes.spellings import match, match_op
+from encfuse.passes.spellings import match, match_cast, match_op
 from encfuse.passes.window_scores import Scores, match_scores
 
 
@@ -65,6 +65,8 @@ def _match_operand(node: Node, shape: tuple[int, ...], is_transposed: bool = Fal
     if shape_of(node) != ((*shape[:2], shape[3], shape[2]) if is_transposed else shape):
         return None
     probe = Probe.at(node, window, head, *((channel, token) if is_transposed else (token, channel))).origin()
+    if match(wide := match_cast(probe.node), "normalize") and wide:  # fp32 under CUDA's autocast
+        probe = Probe(wide, probe.index)
     unit = match(probe.node, "normalize")
     if unit:
         is_plain = (unit.p, unit.eps, axis(unit.dim, unit.input)) == (2, 1e-12, -1)
@@ -154,13 +156,19 @@ def _project(operands: list[_Operand], channels: int, rewriter: Rewriter) -> dic
     return arguments
 
 
-def _bias_arguments(scores: Scores, rewriter: Rewriter) -> dict[str, Node | None]:
+def _bias_arguments(scores: Scores, dtype: torch.dtype, rewriter: Rewriter) -> dict[str, Node | None]:
     assert scores.bias
     table = scores.bias.table
     for step in scores.bias.steps:
         table = rewriter.call(step.node.target, *map_arg(step.node.args, lambda _: table))  # noqa: B023
-    head_scales = scores.head_scales and rewriter.call(torch.flatten, scores.head_scales)
-    return {"bias_table": table, "bias_index": scores.bias.index, "head_scales": head_scales}
+    head_scales = scores.head_scales and rewriter.call(
+        torch.flatten, rewriter.cast(scores.head_scales, dtype)
+    )
+    return {
+        "bias_table": rewriter.cast(table, dtype),
+        "bias_index": scores.bias.index,
+        "head_scales": head_scales,
+    }
 
 
 def recognise_window_attention(node: Node, rewriter: Rewriter) -> None:
@@ -182,7 +190,7 @@ def recognise_window_attention(node: Node, rewriter: Rewriter) -> None:
     attended = rewriter.emit(
         WindowAttention,
         **_project([query, key, values], shape[1] * shape[3], rewriter),
-        **_bias_arguments(scores, rewriter),
+        **_bias_arguments(scores, value(node).dtype, rewriter),
         height=windows.height,
         width=windows.width,
         window=windows.size,

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import pytest
 import torch
 import transformers
 from torch.utils._pytree import tree_map_only
@@ -50,6 +51,8 @@ def swin(name, device="cpu", dtype=torch.float16, attention=None, **overrides):
 
 
 def gemma(device="cpu", dtype=torch.bfloat16, head_size=64, attention="sdpa", **overrides):
+    if not hasattr(transformers, "Gemma4VisionModel"):
+        pytest.skip("this release of transformers has no Gemma 4")
     sizes = {
         "hidden_size": 3 * head_size,
         "head_dim": head_size,
@@ -110,14 +113,22 @@ class rewritten:
         return report
 
 
-def widen(inputs):
-    return tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, inputs)
+def widen(inputs, dtype=torch.float32):
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+
+
+def wide_answer(model, *args, **kwargs):
+    """Without autocast, and in a wider dtype than the call's: fp32, or fp64 if that is what it runs in."""
+    weight = next(model.parameters())
+    is_narrow = weight.dtype.itemsize < 4 or torch.is_autocast_enabled(weight.device.type)
+    dtype = torch.float32 if is_narrow else torch.float64
+    with torch.autocast(weight.device.type, enabled=False):
+        return copy.deepcopy(model).to(dtype)(*widen(args, dtype), **widen(kwargs, dtype))
 
 
 def check(fast, model, *args, **kwargs):
     """Three calls, so that on a GPU the last is replayed."""
-    eager = model(*args, **kwargs)
-    wide = copy.deepcopy(model).float()(*widen(args), **widen(kwargs))
+    eager, wide = model(*args, **kwargs), wide_answer(model, *args, **kwargs)
     for _ in range(3):
         assert_same_answer(fast(*args, **kwargs), eager, wide)
 

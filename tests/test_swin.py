@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -28,13 +29,9 @@ gpu = pytest.mark.gpu
 def build(variant, device="cpu", **overrides):
     name, settings = VARIANTS[variant]
     # In fp16, Swinv2 itself divides a padded key's zero length by zero.
-    model = swin(name, device, torch.bfloat16 if variant == "v2" else torch.float16, **settings | overrides)
-    if variant == "maskformer":
-        try:
-            model(**pixels(model, 1, (64, 64)))
-        except RuntimeError:
-            pytest.skip("this release's MaskFormer builds its mask in fp32, and runs in no other dtype")
-    return model
+    # Some releases of MaskFormer build their mask in fp32, and run in no other dtype.
+    dtype = {"v2": torch.bfloat16, "maskformer": torch.float32}.get(variant, torch.float16)
+    return swin(name, device, dtype, **settings | overrides)
 
 
 def pixels(model, batch, size):
@@ -79,6 +76,17 @@ def test_symbolic_image_size_is_fixed_with_a_warning():
     with pytest.warns(UserWarning, match="dynamic=False"):
         check(fast, model, **inputs)
     assert fast.ops["window_attention"] == fast.ops["mlp"] == 2 and fast.ops["patch_embed"] == 1
+
+
+@pytest.mark.skipif(
+    "head_mask" not in inspect.signature(transformers.SwinModel.forward).parameters,
+    reason="transformers 5 has no head masks",
+)
+def test_head_mask():
+    model = build("eager-classifier", depths=[2], num_heads=[2])
+    fast, head_mask = rewritten(model), torch.tensor([[1.0, 0.0], [0.5, 1.0]]).half()
+    check(fast, model, **pixels(model, 2, (60, 80)), head_mask=head_mask, output_hidden_states=True)
+    assert fast.ops["parallel_linear"] == fast.ops["mlp"] == 2 and not fast.ops["window_attention"]
 
 
 class PackedBlock(nn.Module):
