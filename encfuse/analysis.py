@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from encfuse.ops.op import OPS, Op
 from encfuse.passes.freeze import target_name, written_by, written_storages
 from encfuse.passes.nodes import constant, evaluate, hint, storage, tensors_in, value
+from encfuse.passes.rewriter import AUTOCAST_REGIONS
 from encfuse.passes.spellings import spelling_name
 
 
@@ -105,8 +106,12 @@ def work_of(node: Node) -> Work:
     args, kwargs = torch.utils._pytree.tree_map_only(
         Tensor, lambda x: x.detach().clone() if id(x) in written else x, value((node.args, dict(node.kwargs)))
     )
-    with getattr(results[0], "fake_mode", contextlib.nullcontext()), _Recorder(work):
-        evaluate(node.target, args, kwargs)
+    with contextlib.ExitStack() as contexts:
+        for region in node.meta.get(AUTOCAST_REGIONS, ()):
+            contexts.enter_context(torch.autocast(*region))
+        contexts.enter_context(getattr(results[0], "fake_mode", contextlib.nullcontext()))
+        with _Recorder(work):
+            evaluate(node.target, args, kwargs)
     return work
 
 

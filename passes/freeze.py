@@ -7,11 +7,12 @@ frozen, so every other node can be moved, merged or dropped without regard to or
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, storage, tensors_in, value
-from encfuse.passes.rewriter import GRAD_ENABLED
+from encfuse.passes.rewriter import AUTOCAST_REGIONS, GRAD_ENABLED
 
 NEEDS_GRADIENTS = "it needs gradients; call the model under torch.no_grad()"
 _AUGMENTED = {
@@ -90,9 +91,14 @@ def _reason_to_freeze(node: Node, written: set[int]) -> str | None:
 def freeze(graph: Graph) -> None:
     written = written_storages(graph)
     grad_enabled = torch.is_grad_enabled()
+    regions: list[tuple[object, ...]] = []
     for node in graph.nodes:
         if node.target is torch._C._set_grad_enabled:
             grad_enabled = bool(node.args[0])
-        node.meta[GRAD_ENABLED] = grad_enabled
+        elif node.target is _enter_autocast:
+            regions = [*regions, node.args]
+        elif node.target is _exit_autocast:
+            regions = regions[:-1]
+        node.meta[GRAD_ENABLED], node.meta[AUTOCAST_REGIONS] = grad_enabled, regions
         if node.op.startswith("call") and (reason := _reason_to_freeze(node, written)):
             node.meta[FROZEN], node.meta[LEFT_BECAUSE] = True, reason

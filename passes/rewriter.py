@@ -16,7 +16,8 @@ from encfuse.passes import spellings
 from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, evaluate, same_layout, storage, value
 
 GRAD_ENABLED = "encfuse_grad_enabled"
-_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GRAD_ENABLED)
+AUTOCAST_REGIONS = "encfuse_autocast_regions"  # the arguments of those that the graph has entered
+_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GRAD_ENABLED, AUTOCAST_REGIONS)
 
 
 class Decline(Exception):
