@@ -58,16 +58,24 @@ class Report:
         return "\n".join(lines)
 
 
-def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Call the model once, uncompiled and without gradients, and report what encfuse would make of it."""
-    report = Report()
+def rewritten_graphs(model: Callable[..., Any], args: Any, kwargs: Any, policy: Policy) -> list[Graph]:
+    """Call the model once, uncompiled and without gradients, and return what the passes make of it."""
+    graphs = []
 
     def backend(module: GraphModule, _inputs: Any) -> Callable[..., Any]:
-        graph = analysis.copy_graph(module.graph)
-        passes.rewrite(graph)
-        report._add(graph)
+        graphs.append(analysis.copy_graph(module.graph))
+        passes.rewrite(graphs[-1])
         return module.forward
 
     with torch.no_grad():
-        compiled_caller(backend, Policy())(getattr(model, "_orig_mod", model), args, kwargs)
+        compiled_caller(backend, policy)(getattr(model, "_orig_mod", model), args, kwargs)
+    return graphs
+
+
+@torch.no_grad()
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Call the model once, uncompiled and without gradients, and report what encfuse would make of it."""
+    report = Report()
+    for graph in rewritten_graphs(model, args, kwargs, Policy()):
+        report._add(graph)
     return report

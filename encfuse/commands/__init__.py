@@ -1,0 +1,1 @@
+"""What `python -m encfuse` can do, one command a file."""
