@@ -7,9 +7,7 @@ import contextlib
 import copy
 import gc
 import json
-import statistics
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.rows import ROWS, Inputs
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import worst_row_error
+from encfuse.timing import median_ms, seconds
 
 Call = Callable[[], Any]
 _TIMED_SECONDS = 0.6  # the card is limited by power, and takes a while to settle
@@ -69,20 +68,6 @@ CONTENDERS: dict[str, tuple[Callable[[torch.nn.Module, Inputs], Call], SDPBacken
     "encfuse-direct": (_compiled(backend="encfuse", options={"cuda_graphs": False}), None),
     "trace-only": (_compiled(backend=lambda graph, _: graph.forward), None),
 }
-
-
-def seconds(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def median_ms(call: Call, duration: float) -> float:
-    times, end = [], time.perf_counter() + duration
-    while len(times) < 5 or time.perf_counter() < end:
-        times.append(seconds(call))
-    return 1e3 * statistics.median(times)
 
 
 def kernel_times(call: Call) -> dict[str, tuple[int, float]]:

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from benchmarks import rows
-from benchmarks.rows import _tower
+from benchmarks.rows import tower
 from encfuse.testing import gemma_patches, randomise
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _IMAGE_TOKEN = 60
 _LABELS = [
     f"{size} {thing}" for size in ("a", "a big", "no", "one tiny") for thing in ("cat", "cup", "rocket")
 ]
-_TINY = _tower(64, 2, 2, 128)
+_TINY = tower(64, 2, 2, 128)
 
 
 class Program(NamedTuple):
@@ -71,7 +71,7 @@ class Setup:
         return published.config | self.pick({}, {"embed_dim": 32, "depths": [2, 1], "num_heads": [1, 2]})
 
     def clip(self) -> Any:
-        text, vision = self.text_tower(**_tower(512, 12, 8, 2048)), self.vision_tower(rows.VIT_B32.config)
+        text, vision = self.text_tower(**tower(512, 12, 8, 2048)), self.vision_tower(rows.VIT_B32.config)
         return self.stock("CLIPModel", text_config=text, vision_config=vision)
 
 
@@ -160,7 +160,7 @@ def sentence_transformers(setup: Setup) -> Program:
 def sdxl(setup: Setup) -> Program:
     import diffusers
 
-    big_g = setup.text_tower(**_tower(1280, 32, 20, 5120)) | {"hidden_act": "gelu", "projection_dim": 1280}
+    big_g = setup.text_tower(**tower(1280, 32, 20, 5120)) | {"hidden_act": "gelu", "projection_dim": 1280}
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
     pipeline = diffusers.StableDiffusionXLPipeline(
         text_encoder=setup.stock("CLIPTextModel", **setup.text_tower()),

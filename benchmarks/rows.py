@@ -70,7 +70,7 @@ def _images(height: int, width: int) -> Callable[[int, torch.dtype], Inputs]:
     return lambda batch, dtype: {"pixel_values": torch.randn(batch, 3, height, width, dtype=dtype)}
 
 
-def _tower(width: int, layers: int, heads: int, mlp: int, **more: Any) -> dict[str, Any]:
+def tower(width: int, layers: int, heads: int, mlp: int, **more: Any) -> dict[str, Any]:
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
     return {**sizes, "intermediate_size": mlp, **more}
 
@@ -91,15 +91,15 @@ def _gemma(width: int, layers: int, heads: int, mlp: int, budget: int, **more: A
         patches = gemma_patches(grids, budget)
         return patches | {"pixel_values": patches["pixel_values"].to(dtype)}
 
-    config = _tower(width, layers, heads, mlp, num_key_value_heads=heads, head_dim=width // heads, **more)
+    config = tower(width, layers, heads, mlp, num_key_value_heads=heads, head_dim=width // heads, **more)
     return Family("Gemma4VisionModel", config, inputs)
 
 
-TEXT_L = Family("CLIPTextModel", _tower(768, 12, 12, 3072), _captions)
-VIT_B32 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=32), _images(224, 224))
+TEXT_L = Family("CLIPTextModel", tower(768, 12, 12, 3072), _captions)
+VIT_B32 = Family("CLIPVisionModel", tower(768, 12, 12, 3072, patch_size=32), _images(224, 224))
 TEXT_LAYER = Family("CLIPEncoderLayer", TEXT_L.config, _masked_states)
-VIT_B16 = Family("CLIPVisionModel", _tower(768, 12, 12, 3072, patch_size=16), _images(224, 224))
-VIT_L14 = Family("CLIPVisionModel", _tower(1024, 24, 16, 4096, patch_size=14), _images(224, 224))
+VIT_B16 = Family("CLIPVisionModel", tower(768, 12, 12, 3072, patch_size=16), _images(224, 224))
+VIT_L14 = Family("CLIPVisionModel", tower(1024, 24, 16, 4096, patch_size=14), _images(224, 224))
 
 SWIN_T = _swin("SwinModel", 96, [2, 2, 6, 2], 7, (224, 224))
 SWIN_B = _swin("SwinModel", 128, [2, 2, 18, 2], 12, (384, 384))
@@ -108,7 +108,7 @@ SWIN_L_BACKBONE = _swin("SwinBackbone", 192, [2, 2, 18, 2], 12, (800, 1333), out
 SWINV2_B = _swin("Swinv2Model", 128, [2, 2, 18, 2], 16, (256, 256))
 
 SIGLIP_SO400M = Family(
-    "SiglipVisionModel", _tower(1152, 27, 16, 4304, patch_size=14, image_size=384), _images(384, 384)
+    "SiglipVisionModel", tower(1152, 27, 16, 4304, patch_size=14, image_size=384), _images(384, 384)
 )
 
 ROWS = {

@@ -199,14 +199,19 @@ struct Attention {
     static constexpr bool kWarpsWorkAlone = sizeof(T) == 4;
     using Square = warp_mma::Square<Operand>;
 
-    template <class Panels>
-    static ENCFUSE_DEVICE auto elements_of(const Panels& panels) {
-      return [&](unsigned row, unsigned column) {
+    template <int kPanelBytes>
+    struct Elements {
+      static constexpr bool kIsRounded = true;
+      const uint8_t (&panels)[kPanels][kPanelBytes];
+
+      ENCFUSE_DEVICE const T* operator()(unsigned row, unsigned column) const {
         const uint8_t* packet =
             panels[column / kPanelColumns<T>] + swizzled(row, column / kPacketSize<T> % 8);
         return reinterpret_cast<const T*>(packet) + column % kPacketSize<T>;
-      };
-    }
+      }
+    };
+    using Queries = Elements<kWarpgroupRows * kPanelRowBytes>;
+    using Keys = Elements<kKeys * kPanelRowBytes>;
 
     ENCFUSE_DEVICE Accumulator<kKeys> score(const QueryTile& queries, const Stage& stage) const {
       Accumulator<kKeys> scores;
@@ -214,8 +219,8 @@ struct Attention {
         scores = {};
 #pragma unroll
         for (int channel = 0; channel < kChannels; channel += kStepDepth) {
-          const Square own = Square::load(elements_of(queries), (warp_row - tile_row) & 0x30, channel);
-          warp_mma::times_transposed(scores, own, elements_of(stage.keys), channel);
+          const Square own = Square::load(Queries{queries}, (warp_row - tile_row) & 0x30, channel);
+          warp_mma::times_transposed(scores, own, Keys{stage.keys}, channel);
         }
       } else {
         wgmma::begin();
@@ -245,7 +250,7 @@ struct Attention {
         rescale_output();
 #pragma unroll
         for (int step = 0; step < kSteps; ++step)
-          warp_mma::times(output, weights_of(step), elements_of(stage.values), step * kStepDepth);
+          warp_mma::times(output, weights_of(step), Keys{stage.values}, step * kStepDepth);
       } else {
         constexpr int kFirstPanel = least(kChannels, kPanelColumns<T>);
         Fragment weights[kSteps];

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "dependent_launch.cuh"
+#include "halves.cuh"
 #include "linear_epilogue.cuh"
-#include "pieces.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
@@ -26,8 +26,10 @@ template <class Operand, class Tiles, class Epilogue>
 struct Linear {
   using Params = LinearParams;
   using T = Stored<Operand>;
-  static constexpr bool kInPieces = kHasPieces<Operand>;
-  using Block = Roles<Tiles::kTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm, kInPieces>;
+  static constexpr bool kIsHalved = std::is_same_v<Operand, f32>;
+  static constexpr int kStagePanels = kIsHalved ? 2 : 1, kStageDepth = kStagePanels * kPanelColumns<T>;
+  using Halved = HalvedStage<Tiles::kColumns>;
+  using Block = Roles<Tiles::kTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm, kIsHalved>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
   static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
@@ -36,7 +38,7 @@ struct Linear {
 
   // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
   // regardless: the surplus is whatever follows in shared memory, and reaches only rows that are not stored.
-  // For fp32, a third panel takes the weight's low pieces.
+  // For fp32 there are two of each panel: see halves.cuh.
   struct alignas(1024) Shared {
     Handoff handoffs[kMaxStages];
     Handoff cut_weights[kMaxStages];  // from the helpers; they are never handed back
@@ -49,8 +51,11 @@ struct Linear {
     }
   };
 
+  static ENCFUSE_DEVICE int loaded_rows(const Params& p) {
+    return kStagePanels * (p.tile_rows + Tiles::kColumns);
+  }
   static ENCFUSE_DEVICE int stage_rows(const Params& p) {
-    return p.tile_rows + (1 + kInPieces) * Tiles::kColumns;
+    return loaded_rows(p) + (kIsHalved ? Halved::kCeilingRows : 0);
   }
 
   // The block's `index`th tile. Neighbouring blocks share rows, so the input leaves device memory once.
@@ -72,23 +77,31 @@ struct Linear {
 
   static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
     LinearTile t = tile(p, 0);
-    auto depth = [&](int panel) { return (t.first_panel + panel) * kPanelColumns<T>; };
+    auto depth = [&](int panel, int part) {
+      return (t.first_panel + panel) * kStageDepth + part * kPanelColumns<T>;
+    };
     auto load_weight = [&](int panel, int slot) {
-      shared.handoffs[slot].expect((p.tile_rows + Tiles::kColumns) * kPanelRowBytes);
+      shared.handoffs[slot].expect(loaded_rows(p) * kPanelRowBytes);
 #pragma unroll
-      for (int i = 0; i < kWeightsInTile; ++i) {
-        uint8_t* destination = shared.stage(p, slot) + (p.tile_rows + i * kOutputColumns) * kPanelRowBytes;
-        p.weights[t.product + i].load_in_turn<kClusterSize>(
-            panel + i, destination, shared.handoffs[slot].arrival(), depth(panel), t.column);
+      for (int i = 0; i < kStagePanels * kWeightsInTile; ++i) {
+        uint8_t* destination =
+            shared.stage(p, slot) + (kStagePanels * p.tile_rows + i * kOutputColumns) * kPanelRowBytes;
+        p.weights[t.product + i % kWeightsInTile].template load_in_turn<kClusterSize>(
+            panel + i, destination, shared.handoffs[slot].arrival(), depth(panel, i / kWeightsInTile),
+            t.column);
       }
     };
     auto load_input = [&](int panel, int slot) {
-      p.inputs[t.product].load(shared.stage(p, slot), shared.handoffs[slot].arrival(), depth(panel), t.row);
+#pragma unroll
+      for (int i = 0; i < kStagePanels; ++i) {
+        uint8_t* destination = shared.stage(p, slot) + i * p.tile_rows * kPanelRowBytes;
+        p.inputs[t.product].load(destination, shared.handoffs[slot].arrival(), depth(panel, i), t.row);
+      }
     };
 
     // While the predecessor runs, start on the weight. More than this would slow the predecessor down.
     constexpr int kPreloadedBytes = 48 * 1024,
-                  kPreloadedPanels = kPreloadedBytes / (Tiles::kColumns * kPanelRowBytes);
+                  kPreloadedPanels = kPreloadedBytes / (kStagePanels * Tiles::kColumns * kPanelRowBytes);
     const int preloaded = p.weights_are_ready ? min(min(p.stages, t.panels), kPreloadedPanels) : 0;
     int panel;
 #pragma unroll 1
@@ -152,31 +165,24 @@ struct Linear {
     }
   }
 
-  // Cuts fp32 weights into pieces as they arrive. A helper keeps to its own slots, so it misses no lap.
+  static ENCFUSE_DEVICE Halved halved(const Params& p, Shared& shared, const Cursor& cursor) {
+    return {shared.stage(p, cursor.slot), p.tile_rows * kPanelRowBytes, cursor.parity};
+  }
+
   static ENCFUSE_DEVICE void cut_weights(const Params& p, Shared& shared, int helper) {
-    constexpr int kPanelBytes = Tiles::kColumns * kPanelRowBytes, kWarpBytes = kWarpSize * 16;
-    constexpr int kAtOnce = Tiles::kColumns % 16 || kBlocksPerSm > 1 ? 2 : 4;
     Cursor cursor{p.stages};
     for (int index = 0; has_tile(p, index); ++index) {
+      const float* earlier = nullptr;
 #pragma unroll 1
       for (int panels = tile(p, index).panels; panels > 0; --panels, cursor.advance()) {
-        if (cursor.slot % kHelpers != helper) continue;
-        uint8_t* own = shared.stage(p, cursor.slot) + p.tile_rows * kPanelRowBytes + lane_index() * 16;
+        const Halved stage = halved(p, shared, cursor);
         shared.handoffs[cursor.slot].wait_until_full(cursor);
-#ifndef NO_CUT
-#  pragma unroll 2
-        for (int first = 0; first < kPanelBytes; first += kAtOnce * kWarpBytes) {
-          Packet<f32> whole[kAtOnce];
-#  pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) whole[i] = Packet<f32>::load(own + first + i * kWarpBytes);
-#  pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            const auto [high, low] = Pieces::of(whole[i].words);
-            high.store(own + first + i * kWarpBytes);
-            low.store(own + first + i * kWarpBytes + kPanelBytes);
-          }
-        }
+#ifdef NO_CUT
+        for (int i = lane_index(); i < Tiles::kColumns; i += 32) stage.ceilings()[i] = 1;
+#else
+        stage.cut_weight(helper, earlier);
 #endif
+        earlier = stage.ceilings();
         fence_async_proxy();
         __syncwarp();
         if (lane_index() == 0) shared.cut_weights[cursor.slot].publish();
@@ -184,47 +190,58 @@ struct Linear {
     }
   }
 
-  // The input is cut in registers. One warpgroup does that, and adds up, while the other multiplies.
-  static ENCFUSE_DEVICE void multiply_pieces(const Params& p, Shared& shared, Cursor& cursor, int panels,
-                                             int warp_row, Accumulator<Tiles::kColumns>& sums) {
+  // Returns the blocks of columns that are in doubt. One warpgroup cuts and adds while the other multiplies.
+  static ENCFUSE_DEVICE unsigned multiply_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
+                                                 int warp_row, Accumulator<Tiles::kColumns>& sums) {
     static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1 && kClusterSize == 1);
+    // Rows past the tile repeat its last, so that they raise no doubt of their own.
     const int row = min(warp_row + lane_index() % 16, p.tile_rows - 1);
-    Accumulator<Tiles::kColumns> fresh;
+    HalvedSums<Tiles::kColumns> halved_sums;
+    int panel = 0;
 #pragma unroll 1
-    for (; panels > 0; --panels, cursor.advance()) {
-      const uint8_t* stage = shared.stage(p, cursor.slot);
-      const Panel high = Panel::at(stage).down(p.tile_rows), low = high.down(Tiles::kColumns);
+    do {
+      const Halved stage = halved(p, shared, cursor);
+      Halves input[kPanelSteps];
       shared.handoffs[cursor.slot].wait_until_full(cursor);
-      Pieces input[kPanelSteps];
-#pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step)
-        input[step] = Pieces::of(Fragment::load(stage + swizzled(row, 2 * step + lane_index() / 16)).words);
+      stage.cut_input(row, halved_sums.rows, input);
       shared.cut_weights[cursor.slot].wait_until_full(cursor);
-
-      auto issue = [&](Fragment Pieces::* piece, Panel weight, bool is_first) {
-#pragma unroll
-        for (int step = 0; step < kPanelSteps; ++step)
-          wgmma::times_transposed<Operand>(fresh, input[step].*piece, weight.at_step(step),
-                                           !is_first || step > 0);
-      };
-#pragma unroll
-      for (Pieces& pieces : input) pieces.high.pin(), pieces.low.pin();
 #ifdef TURNS
       if (Tiles::kTeamWarpgroups == 2) cutlass::arch::NamedBarrier::sync(256, warp_row / 64);
 #endif
-      wgmma::begin();
-      issue(&Pieces::low, high, true);
-      issue(&Pieces::high, low, false);
-#ifdef TURNS
-      if (Tiles::kTeamWarpgroups == 2) cutlass::arch::NamedBarrier::arrive(256, 1 - warp_row / 64);
-#endif
-      issue(&Pieces::high, high, false);
-      wgmma::commit();
-      wgmma::wait();
-      fresh.pin();
+      stage.multiply(input, halved_sums.fresh, warp_row);
       shared.handoffs[cursor.slot].release();
+      halved_sums.columns = stage.ceilings();
+      halved_sums.add_to(sums);
+      cursor.advance();
+    } while (++panel < panels);
+#ifdef NO_CUT
+    return p.depth < 0;
+#endif
+    return halved_sums.doubtful(sums, panels);
+  }
+
+  // `sums[:, block] = starts[:, block] + input @ weight[block].T` in plain fp32, for each of `blocks`.
+  static ENCFUSE_DEVICE void redo(const Params& p, const LinearTile& t, int warp_row, unsigned blocks,
+                                  const Accumulator<Tiles::kColumns>& starts,
+                                  Accumulator<Tiles::kColumns>& sums) {
+    auto row_of = [](const Matrix& matrix, int row, int rows) {
+      return matrix.start + min(row, rows - 1) * matrix.stride;
+    };
+#pragma unroll 1
+    for (; blocks; blocks &= blocks - 1) {
+      const int block = __ffs(blocks) - 1;
+      const auto exact = exact_products(
+          [&](int row) { return row_of(p.plain_inputs[t.product], t.row + warp_row + row, p.rows); },
+          [&](int column) {
+            const int which = Epilogue::kIsGated && 16 * block >= kOutputColumns;
+            return row_of(p.plain_weights[t.product + which],
+                          t.column + 16 * block + column - which * kOutputColumns, p.columns);
+          },
+          t.first_panel * kStageDepth, min((t.first_panel + t.panels) * kStageDepth, p.depth));
 #pragma unroll
-      for (int i = 0; i < sums.kSize; ++i) sums[i] += fresh[i];
+      for (int i = 0; i < sums.kSize; ++i) {
+        if (i / 8 == block) sums[i] = starts[i] + exact[i % 8];
+      }
     }
   }
 
@@ -234,11 +251,11 @@ struct Linear {
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
     const int warp_row = warpgroup_row + warp % 4 * kWarpRows;
-    constexpr int kRegisters = Block::kComputeRegisters - (kInPieces ? Tiles::kColumns / 2 + 32 : 0);
+    constexpr int kRegisters = Block::kComputeRegisters - (kIsHalved ? Tiles::kColumns / 2 + 32 : 0);
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
 #ifdef TURNS
-    if (kInPieces && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
+    if (kIsHalved && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
 #endif
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
@@ -251,8 +268,14 @@ struct Linear {
       let_successor_start();
       epilogue.start();
 
-      if constexpr (kInPieces) {
-        multiply_pieces(p, shared, cursor, t.panels, warp_row, sums[0]);
+      if constexpr (kIsHalved) {
+        const unsigned doubtful = multiply_halves(p, shared, cursor, t.panels, warp_row, sums[0]);
+        // So few terms lose less in plain fp32 than the halves do, and take no time.
+        if (const unsigned blocks = p.depth <= 32 ? (1 << ceil_div(Tiles::kColumns, 16)) - 1 : doubtful) {
+          Sums starts;
+          epilogue.load_bias(starts);
+          redo(p, t, warp_row, blocks, starts[0], sums[0]);
+        }
       } else {
         if (Tiles::kTeams == 2 && index > 0) {
           cursor.advance(t.panels);  // the other team's; depth is never split between two teams
@@ -280,9 +303,9 @@ struct Linear {
     set_up_barriers<kClusterSize>([&] {
 #pragma unroll
       for (Handoff& handoff : shared.handoffs) handoff.init(1, kTeamWarps * kClusterSize);
-      if constexpr (kInPieces) {
+      if constexpr (kIsHalved) {
 #pragma unroll
-        for (Handoff& handoff : shared.cut_weights) handoff.init(1, 1);
+        for (Handoff& handoff : shared.cut_weights) handoff.init(kHelpers, 1);
       }
     });
     Block::run(

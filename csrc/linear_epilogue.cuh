@@ -11,6 +11,11 @@ namespace encfuse {
 
 constexpr int kMaxProducts = 3;
 
+struct Matrix {
+  const float* start;
+  int64_t stride;
+};
+
 struct LinearParams {
   TensorMap inputs[kMaxProducts];
   TensorMap weights[kMaxProducts];
@@ -23,10 +28,12 @@ struct LinearParams {
   int tile_rows, tiles, panels_per_split, stages;
   int weights_are_ready;  // no kernel still in flight writes them or the biases
   BoundsAddresses bounds[kMaxProducts];
-  const void* head_weights[kMaxProducts];  // this and the rest are for NormedHeads
+  const void* head_weights[kMaxProducts];  // this and the next three are for NormedHeads
   const void* cos;
   const void* sin;
   float head_epsilon;
+  int depth;  // this and the rest are for fp32 results that must be computed again
+  Matrix plain_inputs[kMaxProducts], plain_weights[kMaxProducts];
 };
 
 struct LinearTile {

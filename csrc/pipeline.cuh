@@ -129,9 +129,9 @@ constexpr int kHelpers = 3;
 template <int kWarpgroups, int kBlocksPerSm, bool kHasHelpers = false>
 struct Roles {
   static constexpr int kComputeWarps = 4 * kWarpgroups;
-  static constexpr bool kMovesRegisters = (kBlocksPerSm == 1 || kHasHelpers) && kWarpgroups > 1;
+  static constexpr bool kMovesRegisters = kBlocksPerSm == 1 && kWarpgroups > 1;
   static constexpr int kThreads = (kComputeWarps + (kMovesRegisters || kHasHelpers ? 4 : 1)) * kWarpSize;
-  static constexpr int kLoaderRegisters = kWarpgroups == 2 && kBlocksPerSm == 1 ? 40 : 32;
+  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? (kHasHelpers ? 72 : 40) : 32;
   // Each quarter of a multiprocessor has 512 registers a lane to share out among its warps.
   static constexpr int kRegistersAtLaunch = 512 / ceil_div(kThreads / kWarpSize * kBlocksPerSm, 4) / 8 * 8;
   static constexpr int kComputeRegisters =

@@ -1,10 +1,11 @@
 // Products of one warp's 16 rows by mma.sync, and the copies that fill their operands in shared memory.
-// An operand there is given as a function `at(row, column)` that returns an element's address.
+// An operand there is given as `at`: `at(row, column)` is an element's address, and `At::kIsRounded` tells
+// whether TF32 elements were rounded on their way in.
 #pragma once
 
 #include <cute/arch/mma_sm80.hpp>
 
-#include "pieces.cuh"
+#include "accumulator.cuh"
 
 namespace encfuse {
 
@@ -19,6 +20,41 @@ ENCFUSE_DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" 
 
 namespace warp_mma {
 
+ENCFUSE_DEVICE uint32_t round_to_tf32(float x) {
+  uint32_t rounded;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+  return rounded;
+}
+
+// fp32 is cut into two pieces of 11 bits, and three TF32 products stand for one. TF32 has fp32's exponent, so
+// nothing needs scaling. The high piece is kept finite: an infinity goes into the low one, where it meets
+// only the other operand's high piece and keeps its sign.
+template <class Operand>
+constexpr bool kHasPieces = std::is_same_v<Operand, f32>;
+
+struct Pieces {
+  Fragment high, low;
+
+  static ENCFUSE_DEVICE Pieces of(const Fragment& whole) {
+    constexpr float kLargest = 0x1.ffcp127f;
+    Pieces pieces;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float finite;
+      asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(finite) : "f"(whole[i]), "f"(kLargest));
+#if defined(INT_ROUND)
+      pieces.high.words[i] = __float_as_uint(finite) + 0x1000 & 0xffffe000;
+#elif defined(VELT)
+      pieces.high.words[i] = __float_as_uint(fmaf(whole[i], -8192.0f, fmaf(whole[i], 8192.0f, whole[i])));
+#else
+      pieces.high.words[i] = round_to_tf32(finite);
+#endif
+      pieces.low.words[i] = __float_as_uint(whole[i] - pieces.high[i]);
+    }
+    return pieces;
+  }
+};
+
 // 16 x 16 of an operand: one fragment of 16-bit elements, or two of 32-bit ones.
 template <class Operand>
 struct Square {
@@ -26,15 +62,15 @@ struct Square {
   static constexpr int kFragments = sizeof(T) / 2;
   Pieces parts[kFragments];  // only fp32 has low pieces
 
-  template <class Source>
+  template <bool kIsRounded, class Source>
   static ENCFUSE_DEVICE Square from(Source fragment) {
     Square square;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       square.parts[i].high = fragment(i);
       if constexpr (kHasPieces<Operand>) {
-        square.parts[i] = Pieces::of(square.parts[i].high.words);
-      } else if constexpr (sizeof(T) == 4) {
+        square.parts[i] = Pieces::of(square.parts[i].high);
+      } else if constexpr (sizeof(T) == 4 && !kIsRounded) {
 #pragma unroll
         for (uint32_t& word : square.parts[i].high.words) word = round_to_tf32(__uint_as_float(word));
       }
@@ -44,7 +80,7 @@ struct Square {
 
   template <class At>
   static ENCFUSE_DEVICE Square load(At at, int row, int column) {
-    return from([&](int i) {
+    return from<At::kIsRounded>([&](int i) {
       return Fragment::load(
           at(row + lane_index() % 16, column + (2 * i + lane_index() / 16) * kPacketSize<T>));
     });
@@ -54,7 +90,7 @@ struct Square {
   // apart. The order along the depth does not matter, so `of` and `load_transposed` just agree on another.
   template <class Element>
   static ENCFUSE_DEVICE Square of(Element element) {
-    return from([&](int i) {
+    return from<false>([&](int i) {
       if constexpr (sizeof(T) == 2) {
         return Fragment::of<T>(element);
       } else {
@@ -67,7 +103,7 @@ struct Square {
   template <class At>
   static ENCFUSE_DEVICE Square load_transposed(At at, int row, int column) {
     const int lane = lane_index();
-    return from([&](int i) {
+    return from<At::kIsRounded>([&](int i) {
       if constexpr (sizeof(T) == 2) {
         const auto [words] =
             Fragment::load<cute::SM75_U16x8_LDSM_T>(at(row + lane % 16, column + lane / 16 * 8));
@@ -103,6 +139,7 @@ ENCFUSE_DEVICE void multiply(Accumulator<kColumns>& sums, int column, const Squa
       }
     };
     if constexpr (kHasPieces<Operand>) {
+      // The tensor cores truncate as they accumulate, so these start from zero, small terms first.
       float fresh[4] = {};
       issue(fresh, &Pieces::low, &Pieces::high);
       issue(fresh, &Pieces::high, &Pieces::low);

@@ -190,9 +190,12 @@ struct WindowAttention {
     }
   }
 
-  static ENCFUSE_DEVICE auto elements_of(const Row* rows) {
-    return [=](int row, int column) { return rows[row] + column; };
-  }
+  struct Elements {
+    static constexpr bool kIsRounded = false;
+    const Row* rows;
+
+    ENCFUSE_DEVICE const T* operator()(int row, int column) const { return rows[row] + column; }
+  };
 
   // Takes the keys of `kStepsAtOnce` steps from `kFirstStep` on, and then the rest.
   template <int kFirstStep>
@@ -205,8 +208,7 @@ struct WindowAttention {
 
 #pragma unroll
     for (int step = 0; step < kChannels / kStepDepth; ++step)
-      warp_mma::times_transposed(scores, queries[step], elements_of(stage.keys + kFirstKey),
-                                 step * kStepDepth);
+      warp_mma::times_transposed(scores, queries[step], Elements{stage.keys + kFirstKey}, step * kStepDepth);
 #pragma unroll
     for (int first = 0; first < kKeys / 2; first += 8) {
       const auto bias = Vector<T>::load(&shared.bias[warp][kFirstStep + first / 8][lane_index()]);
@@ -234,7 +236,7 @@ struct WindowAttention {
     for (int step = 0; step < ceil_div(kKeys, kStepDepth); ++step) {
       const auto weights =
           Square::of([&](int i) { return 8 * step + i < kKeys / 2 ? scores[8 * step + i] : 0.0f; });
-      warp_mma::times(output, weights, elements_of(stage.values + kFirstKey), step * kStepDepth);
+      warp_mma::times(output, weights, Elements{stage.values + kFirstKey}, step * kStepDepth);
     }
     if constexpr (kFirstStep + kStepsAtOnce < kSteps) {
       attend<kFirstStep + kStepsAtOnce>(stage, queries, seams, scale, softmax, output);
@@ -246,7 +248,7 @@ struct WindowAttention {
     Square queries[kChannels / kStepDepth];
 #pragma unroll
     for (int step = 0; step < kChannels / kStepDepth; ++step)
-      queries[step] = Square::load(elements_of(own_rows), 0, step * kStepDepth);
+      queries[step] = Square::load(Elements{own_rows}, 0, step * kStepDepth);
     OnlineSoftmax<false> softmax{kLog2E};
     Accumulator<kChannels> output{};
     attend<0>(stage, queries, window.seams, scale, softmax, output);

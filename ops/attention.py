@@ -176,7 +176,7 @@ class Attention(Op[Tensor]):
         return {self._kernel(self._plan().tiling)} if self.query.numel() else set()
 
     def launch(self, outputs: Tensor) -> None:
-        plan, operand = self._plan(), Operand.exact(self.query.dtype)
+        plan, operand = self._plan(), Operand.of(self.query.dtype)
         query, key, value = map(aligned_rows, (self.query, self.key, self.value))
         _, heads, queries, keys = shape = self._scores_shape()
         params = _Params(

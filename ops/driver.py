@@ -1,8 +1,11 @@
 """Load and launch kernels through the CUDA driver."""
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -113,6 +116,30 @@ def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) ->
     return config
 
 
+Launch = tuple[Kernel, ctypes.Structure, torch.device, int, int]
+_journal: contextvars.ContextVar[list[torch.Tensor | Launch] | None] = contextvars.ContextVar(
+    "journal", default=None
+)
+
+
+@contextlib.contextmanager
+def keeping_journal() -> Iterator[list[torch.Tensor | Launch]]:
+    """Lists this thread's launches and scratch tensors, in order."""
+    token = _journal.set(journal := list[torch.Tensor | Launch]())
+    try:
+        yield journal
+    finally:
+        _journal.reset(token)
+
+
+def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Memory that an op's kernels pass between them."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if (journal := _journal.get()) is not None:
+        journal.append(tensor)
+    return tensor
+
+
 def launch(
     kernel: Kernel, params: ctypes.Structure, device: torch.device, blocks: int, shared_bytes: int = 0
 ) -> None:
@@ -121,6 +148,8 @@ def launch(
     config = _configuration(blocks, threads, shared_bytes, current_stream(device.index))
     argument = ctypes.c_void_p(ctypes.addressof(params))
     call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(argument), 0)
+    if (journal := _journal.get()) is not None:
+        journal.append((kernel, params, device, blocks, shared_bytes))
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

@@ -56,6 +56,10 @@ class Lookahead:
 _current: contextvars.ContextVar[Lookahead | None] = contextvars.ContextVar("lookahead", default=None)
 
 
+def is_active() -> bool:
+    return _current.get() is not None
+
+
 def are_ready(*tensors: Tensor | None) -> bool:
     """Whether no kernel in flight can be writing these."""
     current = _current.get()

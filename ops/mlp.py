@@ -138,7 +138,7 @@ class Mlp(Op[list[Tensor]]):
     def _launch_separately(self, outputs: list[Tensor]) -> None:
         up, down = self._products()
         total, *normed = outputs
-        hidden = total.new_empty(up.shape.rows, up.shape.columns)
+        hidden = driver.scratch(total, (up.shape.rows, up.shape.columns))
         rows.normalise(matrix(self.input), self._norm(), total)
         up.launch([total], [self.up_weight], [self.up_bias], [hidden])
         down.launch([hidden], [self.down_weight], [self.down_bias], [total], self.input, *normed)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from encfuse.ops import driver
+from encfuse.ops import driver, lookahead, recording
 from encfuse.ops.kernel import Kernel
 
 P = ParamSpec("P")
@@ -81,22 +81,24 @@ def _on_any_device(op: type[Op[R]], *arguments: Any) -> R:
     return op.run_reference(*arguments)
 
 
-def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
+def _launch(op: type[Op[R]], *arguments: Any) -> R:
     call = op(*arguments)
-    device = next(call.tensors()).device
     call.check()
-    if not driver.has_kernels(device):
-        return op.run_reference(*arguments)
     call.check_kernel()
     outputs = call.allocate()
-    if (
-        outputs.numel()
-        if isinstance(outputs, Tensor)
-        else any(map(Tensor.numel, cast(list[Tensor], outputs)))
-    ):
-        with driver.OnDevice(device.index):
+    if any(map(Tensor.numel, [outputs] if isinstance(outputs, Tensor) else cast(list[Tensor], outputs))):
+        with driver.OnDevice(next(call.tensors()).get_device()):
             call.launch(outputs)
     return outputs
+
+
+def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
+    first = arguments[0] if isinstance(arguments[0], Tensor) else next(op(*arguments).tensors())
+    if not driver.has_kernels(first.device):
+        return _on_any_device(op, *arguments)
+    return (
+        _launch(op, *arguments) if lookahead.is_active() else cast(R, recording.call(_launch, op, *arguments))
+    )
 
 
 def _fake(op: type[Op[R]], *arguments: Any) -> R:
@@ -105,10 +107,18 @@ def _fake(op: type[Op[R]], *arguments: Any) -> R:
     return call.allocate()
 
 
+@functools.cache
+def _leads_to_cuda(keys: int) -> bool:
+    remaining = torch.DispatchKeySet.from_raw_repr(keys) & torch._C._after_autograd_keyset
+    return bool(remaining.highestPriorityTypeId() == torch.DispatchKey.CUDA)
+
+
 def _with_autograd(op: type[Op[R]], keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     """The kernels have no backward, so a call that needs one runs the reference."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op(*arguments).tensors()):
         return _on_any_device(op, *arguments)
+    if _leads_to_cuda(keys.raw_repr()):  # a second trip through the dispatcher would add a quarter
+        return _on_cuda(op, *arguments)
     with torch._C._AutoDispatchBelowAutograd():
         return op.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 

@@ -147,7 +147,7 @@ class PatchEmbed(Op[Tensor]):
         }
 
     def _gather(self, images: Tensor, tokens: int, addends: Tensor | None = None) -> Tensor:
-        patches = self.weight.new_empty(images.shape[0] * tokens, self._depth())
+        patches = driver.scratch(self.weight, (images.shape[0] * tokens, self._depth()))
         terms = [None if addends is None else dense(x) for x in (self.bias, self.class_token, self.positions)]
         params = _Params(
             *map(driver.address, (images, patches, *terms, addends)),
@@ -168,11 +168,13 @@ class PatchEmbed(Op[Tensor]):
         # Filters whose rows are not whole vectors (patch 14) are padded like patches: each is a tiny image.
         is_padded = self._depth() != math.prod(self._patch_shape())
         weight = self._gather(self.weight, 1) if is_padded else self.weight.flatten(1)
-        addends = torch.empty_like(outputs) if self._has_addends() else None
+        addends = driver.scratch(outputs, outputs.shape) if self._has_addends() else None
         patches = self._gather(self.pixels, outputs.shape[1], addends)
         bias = self.bias if addends is None else None
         # Each row is normalised by the threads that hold it, so the norm can work in place.
-        self._product().launch([patches], [weight], [bias], [outputs], addends, outputs)
+        self._product().launch(
+            [patches], [weight], [bias], [outputs], addends, None if self.eps is None else outputs
+        )
 
 
 patch_embed = register(PatchEmbed)

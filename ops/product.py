@@ -18,6 +18,7 @@ from encfuse.ops.kernel import (
     Float,
     Int,
     Kernel,
+    Long,
     Pointer,
     TensorMap,
     divisor,
@@ -44,6 +45,10 @@ class _Prefetch(ctypes.Structure):
     _fields_ = (("start", Pointer), ("bytes", Int), ("bytes_per_block", Int))
 
 
+class _Matrix(ctypes.Structure):
+    _fields_ = (("start", Pointer), ("stride", Long))
+
+
 _Params = parameters(
     inputs=TensorMap * MAX_PRODUCTS,
     weights=TensorMap * MAX_PRODUCTS,
@@ -67,6 +72,9 @@ _Params = parameters(
     cos=Pointer,
     sin=Pointer,
     head_epsilon=Float,
+    depth=Int,
+    plain_inputs=_Matrix * MAX_PRODUCTS,
+    plain_weights=_Matrix * MAX_PRODUCTS,
 )
 
 
@@ -202,17 +210,16 @@ class Product:
         plan, shape = self.plan(), self.shape
         matrices = {id(input): input for input in inputs}
         matrices = {key: matrix(input) for key, input in matrices.items()}
+        inputs = [matrices[id(input)] for input in inputs]
         residual = dense(residual)
         weights, biases = [aligned_rows(weight) for weight in weights], [dense(bias) for bias in biases]
         split = plan.splits > 1
         sums = outputs
         if split:
-            sums = [outputs[0].new_empty((plan.splits, shape.rows, shape.columns), dtype=torch.float32)]
+            sums = [driver.scratch(outputs[0], (plan.splits, shape.rows, shape.columns), torch.float32)]
 
         params = _Params(
-            inputs=tuple(
-                driver.panel_map(matrices[id(input)], plan.tile_rows, shape.operand) for input in inputs
-            ),
+            inputs=tuple(driver.panel_map(input, plan.tile_rows, shape.operand) for input in inputs),
             weights=tuple(
                 driver.panel_map(weight, plan.tiling.columns // (1 + shape.gated), shape.operand)
                 for weight in weights
@@ -226,7 +233,7 @@ class Product:
             ),
             rows=shape.rows,
             columns=shape.columns,
-            panels=ceil_div(shape.depth, shape.operand.panel_columns),
+            panels=ceil_div(shape.depth, shape.operand.stage_depth),
             column_tiles=divisor(plan.column_tiles),
             products=divisor(shape.products),
             splits=divisor(plan.splits),
@@ -235,6 +242,9 @@ class Product:
             panels_per_split=plan.panels_per_split,
             stages=plan.stages,
             weights_are_ready=lookahead.are_ready(*weights, *biases),
+            depth=shape.depth,
+            plain_inputs=tuple((x.data_ptr(), x.stride(0)) for x in inputs),
+            plain_weights=tuple((x.data_ptr(), x.stride(0)) for x in weights),
             **epilogue_fields,
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)

@@ -14,7 +14,7 @@ _POWER_BOUND_FLOPS = 10e9
 _WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its predecessor's has gone
 _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
 
-_CUT_AND_ADD_CYCLES = 200  # for each panel of fp32, between a warpgroup's products
+_CUT_AND_ADD_CYCLES = 500  # for each panel of fp32, between a warpgroup's products
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,10 @@ FEW_ROWS = (
 )
 
 
-# Products of pieces keep two sets of sums, and are slow enough to need no cluster.
-FOR_PIECES = (
-    *(Tiling(128, columns, 2, 1, 1, 1) for columns in (64, 96, 128)),
-    *(Tiling(128, columns, 2, 1, 1, 2) for columns in (24, 32, 48)),
-    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (32, 48, 64)),
+# fp32 keeps two sets of sums, and is slow enough to need no cluster.
+FOR_HALVES = (
+    *(Tiling(128, columns, 2, 1, 1, 1) for columns in (24, 48, 64, 96, 128)),
+    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (24, 32, 48)),
 )
 
 
@@ -79,7 +78,7 @@ def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -
     column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads.
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
-    panels = ceil_div(shape.depth, shape.operand.panel_columns)
+    panels = ceil_div(shape.depth, shape.operand.stage_depth)
     panels_per_split = ceil_div(panels, splits)
     splits = ceil_div(panels, panels_per_split)
     tiles = row_tiles * column_tiles * shape.products * splits
@@ -89,7 +88,9 @@ def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -
     fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * max(
         staging_row_bytes, PANEL_ROW_BYTES
     )
-    stage_bytes = (tile_rows + (1 + shape.operand.has_pieces) * tiling.columns) * PANEL_ROW_BYTES
+    stage_bytes = (tile_rows + tiling.columns) * PANEL_ROW_BYTES
+    if shape.operand.is_halved:
+        stage_bytes = 2 * stage_bytes + round_up(8 * tiling.columns, 1024)
     room = (
         (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
     ) // stage_bytes
@@ -109,7 +110,7 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     own_rows = plan.tile_rows + tiling.columns
     shared_rows = (plan.tile_rows + tiling.columns / tiling.cluster_size) * plan.blocks / multiprocessors
     panel = max(tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), own_rows + shared_rows)
-    if shape.operand.has_pieces:
+    if shape.operand.is_halved:
         products = 3 * max(2 * tiling.columns, 64)
         panel = max(tiling.team_warpgroups * products, products + _CUT_AND_ADD_CYCLES, own_rows + shared_rows)
     if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
@@ -125,9 +126,9 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
 
 def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.head_size:
-        teams = (2, 1, 1) if shape.operand.has_pieces else (1, 2, 2)
+        teams = (2, 1, 1) if shape.operand.is_halved else (1, 2, 2)
         return (Tiling(128, 2 * shape.head_size, *teams, 1),)
-    tilings = FOR_PIECES if shape.operand.has_pieces else MANY_ROWS + FEW_ROWS
+    tilings = FOR_HALVES if shape.operand.is_halved else MANY_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)
 
 

@@ -188,7 +188,7 @@ class WindowAttention(Op[Tensor]):
 
     def _gather(self, bias: _BiasSource) -> Tensor:
         plan, query_tiles = self._plan(), self._plan().slices * self._plan().warps
-        gathered = self.query.new_empty(bias.heads * query_tiles * plan.steps, _WARP_ROWS**2)
+        gathered = driver.scratch(self.query, (bias.heads * query_tiles * plan.steps, _WARP_ROWS**2))
         params = _GatherParams(bias, gathered.data_ptr(), query_tiles)
         driver.launch(plan.gather_kernel, params, gathered.device, len(gathered))
         return gathered

@@ -14,7 +14,7 @@ from samples import (
 )
 
 from encfuse import ops
-from encfuse.ops import attention_tiles, checks, tiles
+from encfuse.ops import attention_tiles, checks, recording, tiles
 from encfuse.ops.op import OPS
 
 
@@ -31,8 +31,10 @@ def test_opcheck(name, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ALL)
 def test_kernel_matches_reference(name, nan_filled, launched):
-    call = sample(name, "cuda")
-    assert_matches_reference(call)
+    recording.forget()
+    first, call = sample(name, "cuda"), sample(name, "cuda")
+    assert_matches_reference(first)
+    assert_matches_reference(call)  # repeats the launches of the first, on other memory
     assert bool(launched) != name.endswith("empty")
     assert set(launched) <= call.kernels()
 
@@ -40,7 +42,7 @@ def test_kernel_matches_reference(name, nan_filled, launched):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "tiling"),
-    [(F16, x) for x in tiles.MANY_ROWS + tiles.FEW_ROWS] + [(F32, x) for x in tiles.FOR_PIECES],
+    [(F16, x) for x in tiles.MANY_ROWS + tiles.FEW_ROWS] + [(F32, x) for x in tiles.FOR_HALVES],
     ids=str,
 )
 def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):
@@ -48,6 +50,7 @@ def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):
         monkeypatch.setattr(
             tiles, "choose", lambda shape, count, _, n=splits: tiles.plan_with(tiling, shape, n, count)
         )
+        recording.forget()
         for shape in [(1, 8, 8), (77, 200, 1000), (129, 264, 64), (4099, 1400, 520)]:
             assert_matches_reference(linear(Random("cuda", dtype), *shape, residual=True))
 
@@ -64,10 +67,23 @@ def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):
 )
 def test_every_attention_tiling(dtype, tiling, nan_filled, monkeypatch):
     monkeypatch.setattr(attention_tiles, "choose", lambda *shape: attention_tiles.plan_with(tiling, *shape))
+    recording.forget()
     r = Random("cuda", dtype)
     for batch, length, causal in [(1, 3, False), (60, 65, True), (60, 200, False), (5, 1100, True)]:
         mask = r.key_mask(batch, length)
         assert_matches_reference(attention(r, batch, 10, length, length, 64, causal=causal, key_mask=mask))
+
+
+@pytest.mark.gpu
+def test_repeated_call_is_not_planned_again(monkeypatch):
+    r = Random("cuda", F16)
+    shared = linear(r, 70, 64, 64, residual=True)
+    shared.residual = shared.input
+    assert_matches_reference(shared)
+    assert_matches_reference(linear(r, 70, 64, 64, residual=True))
+    monkeypatch.setattr(tiles, "choose", None)
+    assert_matches_reference(linear(r, 70, 64, 64, residual=True))
+    assert_matches_reference(shared)
 
 
 @pytest.mark.gpu
