@@ -1,13 +1,18 @@
 """The `torch.compile` backend."""
 
+import contextlib
 import functools
 import logging
+import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
-from torch.fx import Graph, GraphModule
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph, GraphModule, _symbolic_trace
 
 from encfuse import analysis, head_start, index_checks, inductor, passes
 from encfuse.ops import build, copy_inputs, driver
@@ -74,15 +79,41 @@ def _can_replay(graph: Graph, options: Options) -> bool:
         return False
     if not analysis.op_calls(graph) and len(analysis.leftovers(graph)) < _FEWEST_NODES_REPLAYED:
         return False
-    if obstacle := analysis.replay_obstacle(graph):
+    obstacle = analysis.replay_obstacle(graph)
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        obstacle = f"PyTorch's allocator is {allocator}, whose memory a graph cannot keep"
+    if obstacle:
         _log.info("launching a graph directly: %s", obstacle)
     return obstacle is None
 
 
-def _prepare_replay(graph: Graph, traced: Graph, weights: Weights, options: Options) -> Replay:
-    checks = index_checks.IndexChecks(graph)
-    may_guess = bool(weights.indices) and checks.can_be_deferred
-    finish = index_checks.enforce if may_guess and checks.defer() else tuple
+def _keep_graphs_in_order() -> None:
+    """Dynamo moves the graph that a call has used to the front of a list, which other threads may be walking.
+
+    They then miss their own graph and compile it again, until Dynamo's limit leaves the model uncompiled.
+    """
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    eval_frame._set_lru_cache(False)
+
+
+@contextlib.contextmanager
+def _unseen_by_other_threads() -> Iterator[None]:
+    """In torch 2.11, every compiled function in the process raises while any one thread traces with FX."""
+    thread = threading.get_ident()
+    is_tracing: Callable[[], bool] = _symbolic_trace.is_fx_symbolic_tracing
+    with mock.patch.object(
+        _symbolic_trace, "is_fx_symbolic_tracing", lambda: threading.get_ident() == thread and is_tracing()
+    ):
+        yield
+
+
+def _caller(graph: Graph, traced: Graph, weights: Weights, options: Options) -> Callable[..., Any]:
+    """A function of the compiled graph and its arguments."""
+    can_replay, checks = _can_replay(graph, options), index_checks.IndexChecks(graph)
+    may_guess = can_replay and weights.indices and checks.are_complete()
+    finish = index_checks.enforce if checks.defer() else tuple
+    if not can_replay:
+        return functools.partial(weights.checked_call, finish)
     replay = Replay(graph, weights, options.graph_memory_mb * 2**20, finish)
     if may_guess:
         head_start.install(traced, [weights.indices[0], *replay.input_indices], replay.guess)
@@ -96,20 +127,19 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = Options.parse(options)
+    _keep_graphs_in_order()
     graph = analysis.copy_graph(traced.graph)
     passes.rewrite(graph)
     _warn_of_gradients(graph)
     if analysis.is_one_call(graph):
         return traced.forward  # nothing to fuse, and eager has less overhead
-    weights = Weights(traced, example_inputs)
-    replay = _prepare_replay(graph, traced.graph, weights, settings) if _can_replay(graph, settings) else None
-    kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if replay else set())
+    with enable_python_dispatcher():  # leftovers are run on example values, whose sizes may be symbolic
+        call = _caller(graph, traced.graph, Weights(traced, example_inputs), settings)
+    kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if isinstance(call, Replay) else set())
 
     inductor.realise_shared_glue(graph)
-    with ThreadPoolExecutor(1) as builder:
+    with ThreadPoolExecutor(1) as builder, _unseen_by_other_threads():
         built = builder.submit(build.build, kernels)
         compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode)
         built.result()
-
-    call = replay or weights.checked_call
     return lambda *args: call(compiled, args)

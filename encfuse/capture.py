@@ -18,6 +18,7 @@ from encfuse.ops.copy_inputs import InputCopies, span_bytes
 from encfuse.ops.driver import call
 
 _BYTES_PER_NODE = 8192  # what the driver keeps for one launch of an instantiated graph, generously
+_SEGMENT_BYTES = 22 * 2**20  # the allocator takes 2 MB at a time for small tensors, and 20 MB for others
 
 # Capture streams are reused, because cuBLAS keeps a workspace for every stream that it has ever seen.
 _idle_streams: defaultdict[int, list[int]] = defaultdict(list)
@@ -31,9 +32,26 @@ def bytes_held(device: torch.device) -> int:
         return sum(pool.bytes_held for pool in _pools if pool.device == device)
 
 
+def most_growth(peak_bytes: float) -> float:
+    """Of a pool, for a graph whose values take this much. The ops' scratch and gaps take as much again."""
+    return 2 * peak_bytes + _SEGMENT_BYTES
+
+
 def device_frees(device: torch.device) -> int:
     """How often the allocator has given memory back to the driver."""
     return int(torch._C._cuda_memoryStats(device.index)["num_device_free"])
+
+
+def _release_with(owner: object, release: Callable[..., Any], *resources: Any) -> None:
+    def relaxed() -> None:
+        """The garbage collector may run during anyone's capture, which a release must not spoil."""
+        exchange = cu.cuThreadExchangeStreamCaptureMode
+        failed, mode = exchange(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        release(*resources)
+        if not failed:
+            exchange(mode)
+
+    weakref.finalize(owner, relaxed).atexit = False
 
 
 class _View(NamedTuple):
@@ -51,9 +69,9 @@ class Graph:
     """One captured call. It holds addresses and no tensors, so a pool's graphs all share their memory."""
 
     def __init__(self, recorded: Any, copies: InputCopies, outputs: Sequence[Any]) -> None:
-        weakref.finalize(self, cu.cuGraphDestroy, recorded).atexit = False  # it owns the copies' nodes
+        _release_with(self, cu.cuGraphDestroy, recorded)  # it owns the copies' nodes
         self._executable = call(cu.cuGraphInstantiate, recorded, 0)
-        weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
+        _release_with(self, cu.cuGraphExecDestroy, self._executable)
         self.node_count: int = cu.cuGraphGetNodes(recorded)[2]
         self._copies = copies
         buffers: dict[tuple[int, int], int] = {}
@@ -122,8 +140,7 @@ class Pool:
                 idle.pop() if idle else int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             )
             _pools.add(self)
-        resources = (device.index, self._id, self._stream, self._last_use, self._captures)
-        weakref.finalize(self, _release, *resources).atexit = False
+        _release_with(self, _release, device.index, self._id, self._stream, self._last_use, self._captures)
 
     @property
     def bytes_held(self) -> int:

@@ -1,15 +1,17 @@
 """Make a graph harmless on any input, so that it can be launched before it is known to be the right one.
 
 An index out of range ends the CUDA context. So indices that come from the inputs are clamped, and whether
-they had to be becomes a last output, which is asserted only once the result is to be used.
+they had to be becomes a last output, which is asserted only once the result is to be used. That also
+refuses a negative token id, as PyTorch does; Inductor would count it from the end.
 """
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -61,23 +63,29 @@ def _may_fault(node: Node, indices: Sequence[Node]) -> bool:
     ) and not _picks_by_argmax(node, indices)
 
 
+def _integers_among(nodes: Iterable[Node]) -> list[Node]:
+    return [x for x in nodes if is_tensor(x) and value(x).dtype in (torch.int32, torch.int64)]
+
+
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._lookups: list[tuple[Node, Node, int]] = []
-        self.can_be_deferred = True
+        self._others: list[tuple[Node, list[Node]]] = []
+        self._clamps_all = True
         dependent, leftovers = _follow_inputs(graph), set(analysis.leftovers(graph))
         for node in filter(dependent.__contains__, graph.nodes):
-            indices = [
-                x
-                for x in node.all_input_nodes
-                if x in dependent and is_tensor(x) and value(x).dtype in (torch.int32, torch.int64)
-            ]
-            lookup = _lookup(node)
-            if lookup and isinstance(lookup[1], int) and lookup[1] > 0:
+            indices = _integers_among(filter(dependent.__contains__, node.all_input_nodes))
+            if not (lookup := _lookup(node)):
+                self._others += [(node, indices)] if node in leftovers else []
+            elif isinstance(lookup[1], int) and lookup[1] > 0 and type(value(lookup[0])) is FakeTensor:
                 self._lookups += [(node, *lookup)] if lookup[0] in indices else []
-            elif lookup or (node in leftovers and _may_fault(node, indices)):
-                self.can_be_deferred = False
+            else:
+                self._clamps_all = False
+
+    def are_complete(self) -> bool:
+        """Whether nothing is left that could fault once `defer` has been called."""
+        return self._clamps_all and not any(_may_fault(*other) for other in self._others)
 
     def _call(self, function: Any, *args: Any) -> Node:
         node = self._graph.call_function(function, args)

@@ -14,6 +14,7 @@ from torch.fx import Graph
 from encfuse import analysis, capture
 from encfuse.ops.copy_inputs import span_bytes
 from encfuse.ops.lookahead import Lookahead
+from encfuse.passes.freeze import target_name
 from encfuse.passes.nodes import is_tensor, tensors_in, value
 from encfuse.weights import Weights, selector
 
@@ -32,6 +33,11 @@ def _addresses(tensors: Sequence[Tensor]) -> Addresses:
 
 def _signature(inputs: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple([(type(x), x.dtype, x.get_device(), x.shape, x.stride()) for x in inputs])
+
+
+def _convolution_precision() -> str:
+    """A capture fixes it, and Dynamo has no guard on it."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv")
 
 
 @dataclass
@@ -61,7 +67,11 @@ class Replay:
         used = [index for index, node in enumerate(placeholders) if node.users and is_tensor(node)]
         self.input_indices = sorted(set(used) - set(weights.indices))
         self._inputs = selector(self.input_indices)
-        self._numbers = selector([index for index, node in enumerate(placeholders) if not is_tensor(node)])
+        self._numbers = numbers = selector(
+            [at for at, node in enumerate(placeholders) if not is_tensor(node)]
+        )
+        if any("conv" in target_name(node) for node in analysis.leftovers(graph)):
+            self._numbers = lambda args: (*numbers(args), _convolution_precision())
 
         inputs = value([placeholders[index] for index in self.input_indices])
         outputs = tensors_in(value(graph.output_node().args))
@@ -96,53 +106,57 @@ class Replay:
         weights = self._weights.of(args)
         if not self._weights.are_as_traced(weights):
             return self._weights.unfused(*args)
-        return self._finish(self._outputs(compiled, args, weights))
-
-    def _outputs(self, compiled: Callable[..., Any], args: Sequence[Any], weights: Sequence[Tensor]) -> Any:
         addresses, inputs = _addresses(weights), self._inputs(args)
         key = (signature := _signature(inputs)), self._numbers(args)
         if guess := self._guesses.pop(threading.get_ident(), None):
             if guess[0] == (addresses, key, _addresses(inputs)):
-                return guess[1]
+                return self._finish(guess[1])
             self._back_off()
-        if torch._C._cuda_isCurrentStreamCapturing():
-            return compiled(*args)
 
-        known = self._sets.get(addresses)
-        if known and (graph := known.pool.graphs.get(key)):
+        may_replay, known = not torch._C._cuda_isCurrentStreamCapturing(), self._sets.get(addresses)
+        if may_replay and known and (graph := known.pool.graphs.get(key)):
             outputs = known.pool.run(graph, inputs)
             if addresses:
                 known.device_frees = capture.device_frees(self._device)
                 self._likely[addresses[0]], self._likely_keys[signature] = known, key
                 self._calls_before_guess = max(self._calls_before_guess - 1, 0)
-            return outputs
-        if self._is_second_sighting(hash((addresses, key))) and self._is_worthwhile(inputs):
-            return self._call_and_capture(compiled, args, known or self._new_set(weights), key)
-        return compiled(*args)
+            return self._finish(outputs)
+        if not self._weights.are_aligned(weights):
+            return self._weights.unfused(*args)
+        if may_replay and self._is_due(hash((addresses, key))) and self._is_worthwhile(inputs):
+            return self._finish(self._call_and_capture(compiled, args, weights, key))
+        return self._finish(compiled(*args))
 
-    def _is_second_sighting(self, call: int) -> bool:
+    def _is_due(self, call: int) -> bool:
+        """On the 2nd sighting, and since what prevents a capture may pass, on the 4th, 8th and so on."""
         if len(self._sightings) >= _CALLS_REMEMBERED:
             self._sightings.clear()
         self._sightings[call] = count = self._sightings.get(call, 0) + 1
-        return count == 2
+        return count > 1 and count.bit_count() == 1
 
     def _is_worthwhile(self, inputs: Sequence[Tensor]) -> bool:
         input_bytes = max(sum(map(span_bytes, inputs)), 1)
         if input_bytes * self._copied_per_input_byte > _MOST_COPIED_BYTES:
             _log.info("launching directly: the batch is too large to gain from a CUDA graph")
             return False
-        if capture.bytes_held(self._device) + input_bytes * self._peak_per_input_byte > self._memory_cap:
+        growth = capture.most_growth(input_bytes * self._peak_per_input_byte)
+        if capture.bytes_held(self._device) + growth > self._memory_cap:
             _log.info("launching directly: a CUDA graph would exceed graph_memory_mb")
             return False
         return True
 
-    def _new_set(self, weights: Sequence[Tensor]) -> _WeightSet:
-        addresses = _addresses(weights)
+    def _drop_set(self, addresses: Addresses) -> None:
+        self._sets.pop(addresses, None)
+        for known in (self._likely, self._likely_keys, self._guesses):
+            known.clear()
+
+    def _set_of(self, weights: Sequence[Tensor]) -> _WeightSet:
+        if known := self._sets.get(addresses := _addresses(weights)):
+            return known
 
         def forget(_: Any) -> None:
-            self._sets.pop(addresses, None)
-            for known in (self._likely, self._likely_keys, self._guesses, self._sightings):
-                known.clear()
+            self._drop_set(addresses)
+            self._sightings.clear()
 
         watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
         indices = [weight.untyped_storage() for weight in weights[1:] if not weight.is_floating_point()]
@@ -151,19 +165,26 @@ class Replay:
         return self._sets.setdefault(addresses, new)
 
     def _call_and_capture(
-        self, compiled: Callable[..., Any], args: Sequence[Any], weights: _WeightSet, key: Any
+        self, compiled: Callable[..., Any], args: Sequence[Any], weights: Sequence[Tensor], key: Any
     ) -> Any:
         def call_with(stand_ins: list[Tensor]) -> Any:
             replaced = dict(zip(self.input_indices, stand_ins, strict=True))
             return compiled(*(replaced.get(index, arg) for index, arg in enumerate(args)))
 
         # The direct call also loads kernels and makes this thread's library handles, as a capture must not.
-        lookahead = Lookahead(frozenset(weights.addresses))
+        addresses = _addresses(weights)
+        lookahead = Lookahead(frozenset(addresses))
         with lookahead.active(capturing=False):
             outputs = compiled(*args)
         try:
             with lookahead.active(capturing=True):
-                weights.pool.capture(key, call_with, [args[index] for index in self.input_indices])
+                self._set_of(weights).pool.capture(key, call_with, self._inputs(args))
         except RuntimeError as error:
-            _log.warning("launching directly: a CUDA graph could not be captured: %s", error)
+            _log.warning("launching directly: a CUDA graph could not be captured: %s", str(error))
+            ran_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        else:
+            return outputs
+        if ran_out_of_memory:  # the pool has taken what was left, and it gives back all or nothing
+            self._drop_set(addresses)
+            torch.cuda.empty_cache()
         return outputs

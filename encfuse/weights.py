@@ -4,11 +4,13 @@ Dynamo skips its guards on a module's parameters while the module's dictionary i
 `model.bfloat16()` leaves it unchanged. Turning that off would double the cost of its guards.
 """
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -17,6 +19,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Interpreter
 
 from encfuse.analysis import copy_graph, is_weight
+from encfuse.ops.layout import VECTOR_BYTES
 
 
 def selector(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -28,6 +31,11 @@ def selector(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def _is_known_to_be_aligned(weight: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    return is_plain and weight.data_ptr() % VECTOR_BYTES == 0
 
 
 def _unfused(module: GraphModule) -> Callable[..., Any]:
@@ -54,6 +62,9 @@ class Weights:
         self.unfused = _unfused(module)
         self._held = (*module.parameters(), *module.buffers())  # under freezing, Dynamo passes no weights
         self._layouts = [_layout(weight) for weight in self.of(example_inputs)]
+        self._aligned = selector(
+            [at for at, weight in enumerate(self.of(example_inputs)) if _is_known_to_be_aligned(weight)]
+        )
         self._fast_check: Callable[..., bool] = lambda *_: False
 
         # One weight of each kind, such as the first layer's, sends a change of dtype to a new trace at once.
@@ -67,8 +78,19 @@ class Weights:
     def of(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         return self._select(args) + self._held
 
-    def checked_call(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        return (compiled if self.are_as_traced(self.of(args)) else self.unfused)(*args)
+    def checked_call(
+        self, finish: Callable[[Any], Any], compiled: Callable[..., Any], args: Sequence[Any]
+    ) -> Any:
+        if self.are_as_traced(weights := self.of(args)) and self.are_aligned(weights):
+            return finish(compiled(*args))
+        return self.unfused(*args)
+
+    def are_aligned(self, weights: Sequence[Tensor]) -> bool:
+        """Inductor's kernels would fault on a weight that has lost its alignment since it was traced."""
+        if functools.reduce(operator.or_, map(Tensor.data_ptr, self._aligned(weights)), 0) % VECTOR_BYTES:
+            self._trace.is_current = False
+            return False
+        return True
 
     def are_as_traced(self, weights: tuple[Tensor, ...]) -> bool:
         """If they are not, the next call is traced anew."""

@@ -1,5 +1,9 @@
 import pytest
 import torch
+from serving import first_arguments
+
+from encfuse import inductor
+from encfuse.ops import driver
 
 
 def pytest_collection_modifyitems(items):
@@ -24,6 +28,14 @@ def device(request):
 
 
 @pytest.fixture
+def quick_device(device, monkeypatch):
+    """Like `device`, but on the CPU the glue runs eagerly: Inductor's C++ takes long to build."""
+    if device == "cpu":
+        monkeypatch.setattr(inductor, "compile_glue", lambda module, *_: module.forward)
+    return device
+
+
+@pytest.fixture
 def nan_filled():
     """New tensors start as NaN, so an element that no kernel writes cannot pass."""
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -32,12 +44,7 @@ def nan_filled():
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched():
     """The kernels that have been launched, in order."""
-    from encfuse.ops import driver
-
-    kernels, launch = [], driver.launch
-    monkeypatch.setattr(
-        driver, "launch", lambda kernel, *rest: (kernels.append(kernel), launch(kernel, *rest))
-    )
-    return kernels
+    with first_arguments(driver, "launch") as kernels:
+        yield kernels

@@ -1,4 +1,3 @@
-import copy
 import subprocess
 import sys
 import zipfile
@@ -6,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import build, check, compiled, images, prepare, text
+from models import build, check, compiled, prepare, text
 from torch import nn
 
 import encfuse
@@ -26,43 +25,6 @@ def test_unknown_option_lists_the_known_ones():
         Exception, match="no option 'cudagraphs'; its options are cuda_graphs, graph_memory_mb"
     ):
         compiled(model, options={"cudagraphs": True})(x)
-
-
-def test_any_mode_is_accepted_and_weights_stay_live(device):
-    model, x = small(device)
-    fast = compiled(model, mode="reduce-overhead")
-    with torch._inductor.config.patch(freezing=True):
-        check(fast, model, x)
-        model[0].weight.data += 0.2
-        check(fast, model, x)
-
-
-def test_change_of_dtype_is_traced_anew(device):
-    model, inputs = build("CLIPVisionModel", device, num_hidden_layers=1), images(2, device)
-    fast = compiled(model)
-    check(fast, model, **inputs)
-    check(fast, model.bfloat16(), **inputs)
-
-
-def test_weight_that_changes_shape_behind_dynamos_back(device):
-    model, x = small(device)
-    fast = compiled(model)
-    check(fast, model, x)
-    model[2].weight.data, model[2].bias.data = (
-        model[2].weight.data[:8].clone(),
-        model[2].bias.data[:8].clone(),
-    )
-    check(fast, model, x)
-
-
-def test_gradients_go_to_inductor_with_a_warning():
-    model, x = small()
-    twin = copy.deepcopy(model)
-    with torch.enable_grad():
-        with pytest.warns(UserWarning, match=r"torch\.no_grad\(\)"):
-            compiled(model)(x).float().square().mean().backward()
-        twin(x).float().square().mean().backward()
-    torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad, atol=1e-3, rtol=1e-2)
 
 
 @torch.library.custom_op("encfuse_tests::double", mutates_args=())

@@ -40,7 +40,7 @@ def deferred(function, *args, **kwargs):
     def backend(module, _):
         passes.rewrite(module.graph)
         checks = index_checks.IndexChecks(module.graph)
-        harmless.append(checks.can_be_deferred and not analysis.replay_obstacle(module.graph))
+        harmless.append(checks.are_complete() and not analysis.replay_obstacle(module.graph))
         if not checks.defer():
             module.recompile()
             return module

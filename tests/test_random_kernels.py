@@ -1,0 +1,69 @@
+"""Every kernel against its reference, on random calls. `RANDOM_KERNELS` says how many."""
+
+import pytest
+import torch
+from random_calls import COUNT, meta_calls, random_call
+from samples import _widened, arguments
+from serving import first_arguments
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map, tree_map_only
+
+from encfuse.ops import driver
+from encfuse.ops.op import OPS
+from encfuse.passes.nodes import tensors_in
+from encfuse.testing import ERROR_RATIO, MIN_ROWS, worst_row_error
+
+CALLS_PER_TEST = 100
+
+
+def results(call, scattered):
+    """For each output: ours, PyTorch's in the same dtype, and PyTorch's in fp64, as rows."""
+    with first_arguments(driver, "launch") as launched:
+        ours = call.overload(*scattered)
+    assert launched and set(launched) <= call.kernels()
+    wide = tree_map(_widened, arguments(call))
+    # cuDNN would compile a kernel for every shape.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        outputs = ours, call.reference(), type(call)(*wide).reference()
+    return [
+        [x.reshape(-1, x.shape[-1]) for x in three] for three in zip(*map(tensors_in, outputs), strict=True)
+    ]
+
+
+def check_call(seed):
+    torch.manual_seed(seed)
+    draws = [results(*random_call(seed, "cuda"))]
+    while len(draws) * len(draws[0][0][0]) < MIN_ROWS:  # a call of few rows is repeated with new values
+        draws.append(results(*random_call(seed, "cuda")))
+    for index, output in enumerate(zip(*draws, strict=True)):
+        ours, plain, exact = map(torch.cat, zip(*output, strict=True))
+        error, usual = worst_row_error(ours, exact), worst_row_error(plain, exact)
+        if not error <= ERROR_RATIO * usual < 0.5:
+            raise AssertionError(f"output {index} errs by {error:.2e}, and PyTorch by {usual:.2e}")
+
+
+def described(seed):
+    call, scattered = random_call(seed, "meta")
+    layouts = tree_map_only(torch.Tensor, lambda x: f"{tuple(x.shape)}:{x.stride()}", scattered)
+    return f"seed {seed}, {call.name} in {tensors_in(call.allocate())[0].dtype} of {layouts}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", range(0, COUNT, CALLS_PER_TEST))
+def test_kernels_match_their_references(first, nan_filled):
+    faults = []
+    for seed in range(first, min(first + CALLS_PER_TEST, COUNT)):
+        try:
+            check_call(seed)
+        except (AssertionError, RuntimeError, ValueError) as fault:
+            faults.append(f"{str(fault)[:200]}: {described(seed)}")
+    torch.cuda.empty_cache()
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
+def test_calls_are_well_formed_and_reach_every_op():
+    calls = meta_calls(200)
+    for call in calls:
+        call.check()
+    assert {type(call) for call in calls} == set(OPS.values())
