@@ -75,7 +75,7 @@ class Setup:
         return self.stock("CLIPModel", text_config=text, vision_config=vision)
 
 
-def _tokenizer() -> Any:
+def tokenizer() -> Any:
     """CLIP's, with a letter for each token."""
     with tempfile.TemporaryDirectory() as folder:
         pieces = [*_PIECES, "<|startoftext|>", "<|endoftext|>"]
@@ -110,7 +110,7 @@ def _generating(model: Any, **inputs: Tensor) -> Program:
 
 
 def zero_shot(setup: Setup) -> Program:
-    parts = {"tokenizer": _tokenizer(), "image_processor": transformers.CLIPImageProcessor()}
+    parts = {"tokenizer": tokenizer(), "image_processor": transformers.CLIPImageProcessor()}
     pipeline = transformers.pipeline(
         "zero-shot-image-classification", setup.clip(), device=setup.device, **parts
     )
@@ -129,9 +129,9 @@ def classification(setup: Setup) -> Program:
 
 
 def features(setup: Setup) -> Program:
-    model, tokenizer, batches = setup.clip(), _tokenizer(), (2, 1, 12, 5)
+    model, tokenize, batches = setup.clip(), tokenizer(), (2, 1, 12, 5)
     texts = [
-        tokenizer(_LABELS[:count], padding=True, return_tensors="pt").to(setup.device) for count in batches
+        tokenize(_LABELS[:count], padding=True, return_tensors="pt").to(setup.device) for count in batches
     ]
     images = [setup.pixels(count, 224, 224) for count in batches]
 
@@ -149,7 +149,7 @@ def sentence_transformers(setup: Setup) -> Program:
 
     with tempfile.TemporaryDirectory() as folder:
         setup.clip().save_pretrained(folder)
-        transformers.CLIPProcessor(transformers.CLIPImageProcessor(), _tokenizer()).save_pretrained(folder)
+        transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer()).save_pretrained(folder)
         model = SentenceTransformer(modules=[models.CLIPModel(folder)], device=setup.device).to(setup.dtype)
     inputs = (_LABELS, _photos(8))
     return Program(
@@ -165,8 +165,8 @@ def sdxl(setup: Setup) -> Program:
     pipeline = diffusers.StableDiffusionXLPipeline(
         text_encoder=setup.stock("CLIPTextModel", **setup.text_tower()),
         text_encoder_2=setup.stock("CLIPTextModelWithProjection", **big_g),
-        tokenizer=_tokenizer(),
-        tokenizer_2=_tokenizer(),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(),
         unet=setup.model(diffusers.UNet2DConditionModel, sample_size=8, block_out_channels=[32], **blocks),
         vae=setup.model(diffusers.AutoencoderKL),
         scheduler=diffusers.EulerDiscreteScheduler(),
