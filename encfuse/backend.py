@@ -1,18 +1,15 @@
 """The `torch.compile` backend."""
 
-import contextlib
 import functools
 import logging
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx import Graph, GraphModule, _symbolic_trace
+from torch.fx import Graph, GraphModule
 
 from encfuse import analysis, head_start, index_checks, inductor, passes
 from encfuse.ops import build, copy_inputs, driver
@@ -96,17 +93,6 @@ def _keep_graphs_in_order() -> None:
     eval_frame._set_lru_cache(False)
 
 
-@contextlib.contextmanager
-def _unseen_by_other_threads() -> Iterator[None]:
-    """In torch 2.11, every compiled function in the process raises while any one thread traces with FX."""
-    thread = threading.get_ident()
-    is_tracing: Callable[[], bool] = _symbolic_trace.is_fx_symbolic_tracing
-    with mock.patch.object(
-        _symbolic_trace, "is_fx_symbolic_tracing", lambda: threading.get_ident() == thread and is_tracing()
-    ):
-        yield
-
-
 def _caller(graph: Graph, traced: Graph, weights: Weights, options: Options) -> Callable[..., Any]:
     """A function of the compiled graph and its arguments."""
     can_replay, checks = _can_replay(graph, options), index_checks.IndexChecks(graph)
@@ -138,7 +124,9 @@ def compile_graph(
     kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if isinstance(call, Replay) else set())
 
     inductor.realise_shared_glue(graph)
-    with ThreadPoolExecutor(1) as builder, _unseen_by_other_threads():
+    # Without this, on torch 2.11, other threads' compiled functions raise while Inductor traces with FX.
+    others_keep_running = torch._dynamo.config.patch(force_compile_during_fx_trace=True)
+    with ThreadPoolExecutor(1) as builder, others_keep_running:
         built = builder.submit(build.build, kernels)
         compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode)
         built.result()

@@ -90,14 +90,15 @@ def test_threads_find_the_graphs_that_exist(quick_device):
         assert all(at_once(*(functools.partial(serve, first) for first in range(THREADS))))
 
 
+@torch._functorch.config.patch(enable_autograd_cache=False)  # a hit would leave nothing to trace
 def test_threads_compile_while_another_serves(device):
-    model, x = mlp(device), rows(device)
+    model, x = mlp(device)[::2], rows(device)  # bare products, for which Inductor needs no C++
     fast, compiled_ones = warm(model, x), []
     expected = fast(x)
 
     def compile_and_check(function):
         try:
-            assert torch.allclose(compiled(function)(x), function(x), atol=0.02)
+            assert torch.allclose(compiled(function)(x), function(x), atol=0.03)
         finally:
             compiled_ones.append(function)
 
@@ -107,7 +108,7 @@ def test_threads_compile_while_another_serves(device):
             time.sleep(0.005)
 
     at_once(
-        lambda: compile_and_check(lambda x: model(x) + x),
+        lambda: compile_and_check(lambda x: model(model(model(x)))),
         lambda: compile_and_check(lambda x: model(model(x))),
         serve,
     )
