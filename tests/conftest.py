@@ -3,7 +3,7 @@ import torch
 from serving import first_arguments
 
 from encfuse import inductor
-from encfuse.ops import driver
+from encfuse.ops import build, driver
 
 
 def pytest_collection_modifyitems(items):
@@ -48,3 +48,25 @@ def launched():
     """The kernels that have been launched, in order."""
     with first_arguments(driver, "launch") as kernels:
         yield kernels
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty kernel cache, at a path that a shell would misread."""
+    path = tmp_path / "a cache; $HOME `id`"
+    monkeypatch.setenv("ENCFUSE_CACHE_DIR", str(path))
+    return path
+
+
+@pytest.fixture
+def new_toolchain():
+    """Forgets what is known of the compiler, before and after the test, and whenever it is called."""
+    lookups = build.missing_compiler, build._toolchain_digest, driver.has_kernels
+
+    def forget():
+        for lookup in lookups:
+            lookup.cache_clear()
+
+    forget()
+    yield forget
+    forget()

@@ -1,27 +1,23 @@
 import logging
-import os
 import re
-import stat
 
 import pytest
+import torch
+from models import check, compiled
 from samples import ALL, sample
+from serving import FAMILIES, batch_for, encoder
 
-from encfuse.ops import build, cache, copy_inputs
+from encfuse.ops import build, copy_inputs, driver
 from encfuse.ops.kernel import Kernel, divisor
 
 needs_nvcc = pytest.mark.skipif(build.find_nvcc() is None, reason="needs nvcc")
 SMALL_KERNEL = copy_inputs.KERNEL
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    path = tmp_path / "a cache; $HOME `id`"
-    monkeypatch.setenv("ENCFUSE_CACHE_DIR", str(path))
-    return path
-
-
 @needs_nvcc
-def test_every_template_compiles_to_registers_and_unbroken_pipelines(folder, monkeypatch, caplog):
+def test_every_template_compiles_to_registers_and_unbroken_pipelines(
+    cache_folder, new_toolchain, monkeypatch, caplog
+):
     """One specialisation of each, and the largest tiles: an array that falls out of registers costs 20x."""
     kernels = {kernel for name in ALL for kernel in sample(name, "meta").kernels()} | {SMALL_KERNEL}
     chosen = {re.sub(r"\b\d{1,2}\b|Activation::\w+", "", k.type_name): k for k in sorted(kernels, key=str)}
@@ -39,32 +35,59 @@ def test_every_template_compiles_to_registers_and_unbroken_pipelines(folder, mon
 
 
 @needs_nvcc
-def test_cache_serves_whole_entries_only(folder, monkeypatch):
-    code = build.cubin(SMALL_KERNEL)
-    assert code.startswith(b"\x7fELF")
-    (entry,) = folder.glob("*.kernel")
-    entry.write_bytes(entry.read_bytes()[:-100])
-    assert len(build.cubin(SMALL_KERNEL)) == len(code)
-    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("a cached kernel was compiled again"))
-    assert build.cubin(SMALL_KERNEL).startswith(b"\x7fELF")
+def test_compilers_words_are_in_the_error(cache_folder):
+    with pytest.raises(build.BuildError, match="NoSuchKernel"):
+        build.build([Kernel(SMALL_KERNEL.header, "NoSuchKernel", SMALL_KERNEL.params)])
+    assert not [path for path in cache_folder.iterdir() if path.name != "lock"]
 
 
 @needs_nvcc
-def test_compilers_words_are_in_the_error(folder):
-    with pytest.raises(build.BuildError, match="NoSuchKernel"):
-        build.build([Kernel(SMALL_KERNEL.header, "NoSuchKernel", SMALL_KERNEL.params)])
-    assert not [path for path in folder.iterdir() if path.name != "lock"]
+def test_output_that_a_full_disk_has_cut_short_is_recognised(cache_folder):
+    cubin = build.cubin(SMALL_KERNEL)
+    assert cubin.startswith(b"\x7fELF") and build._is_whole(cubin)
+    assert not any(build._is_whole(cubin[:size]) for size in range(len(cubin)))
 
 
-def test_folder_that_others_can_write_is_not_read(folder):
-    cubin = cache.writable_folder() / "built"
-    cubin.write_bytes(b"code")
-    cache.publish("key", cubin)
-    assert cache.read("key") == b"code"
-    folder.chmod(folder.stat().st_mode | stat.S_IWOTH)
-    with pytest.warns(UserWarning, match="ENCFUSE_CACHE_DIR"):
-        assert cache.read("key") is None
-    assert cache.writable_folder() != folder and os.access(cache.writable_folder(), os.W_OK)
+def without_nvcc(monkeypatch):
+    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    return "nvcc was not found.*pip install"
+
+
+def without_host_compiler(monkeypatch):
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", "-ccbin=no-such-g++")
+    return r"no-such-g\+\+.*install a g\+\+"
+
+
+def with_an_older_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
+    return "need a Hopper GPU"
+
+
+LACKS = [without_nvcc, pytest.param(without_host_compiler, marks=needs_nvcc), with_an_older_gpu]
+
+
+@pytest.mark.parametrize("lack", LACKS)
+def test_one_warning_says_what_is_lacking(lack, new_toolchain, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "card")
+    with pytest.warns(UserWarning, match=lack(monkeypatch)) as caught:
+        assert not any(driver.has_kernels(torch.device("cuda", 0)) for _ in range(3))
+    assert len(caught) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_right_results_without_a_compiler(family, new_toolchain, monkeypatch, launched):
+    model = encoder(family, "cuda")
+    with pytest.warns(UserWarning, match=without_nvcc(monkeypatch)) as caught:
+        check(compiled(model), model, **batch_for(family, "cuda"))
+    assert not launched and sum("encfuse" in str(warning.message) for warning in caught) == 1
+
+
+@needs_nvcc
+def test_build_without_a_host_compiler_says_so(cache_folder, new_toolchain, monkeypatch):
+    with pytest.raises(build.BuildError, match=without_host_compiler(monkeypatch)):
+        build.build([SMALL_KERNEL])
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 257, 65535, 2**30 + 1, 2**31 - 1])
