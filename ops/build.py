@@ -15,7 +15,7 @@ from typing import Any
 
 import ninja
 from cuda.pathfinder import find_nvidia_binary_utility
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 from encfuse.ops import cache
 from encfuse.ops.kernel import Kernel

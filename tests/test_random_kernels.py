@@ -1,6 +1,7 @@
 """Every kernel against its reference, on random calls. `RANDOM_KERNELS` says how many."""
 
 import pytest
+import sanitize
 import torch
 from random_calls import COUNT, meta_calls, random_call
 from samples import _widened, arguments
@@ -67,3 +68,8 @@ def test_calls_are_well_formed_and_reach_every_op():
     for call in calls:
         call.check()
     assert {type(call) for call in calls} == set(OPS.values())
+
+
+def test_few_calls_for_the_sanitizer_reach_every_form_of_kernel():
+    few, every = sanitize.few_calls(), sanitize.all_calls()
+    assert sanitize.forms(few) >= sanitize.forms(every) and len(few) < len(every) / 3
