@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -103,13 +103,14 @@ def work_of(node: Node) -> Work:
     if _is_opaque(node) or _depends_on_data(node) or not (results := tensors_in(value(node))):
         return work
     written = {id(tensor) for tensor in written_by(node)}
-    args, kwargs = torch.utils._pytree.tree_map_only(
-        Tensor, lambda x: x.detach().clone() if id(x) in written else x, value((node.args, dict(node.kwargs)))
-    )
+    operands = value((node.args, dict(node.kwargs)))
     with contextlib.ExitStack() as contexts:
         for region in node.meta.get(AUTOCAST_REGIONS, ()):
             contexts.enter_context(torch.autocast(*region))
         contexts.enter_context(getattr(results[0], "fake_mode", contextlib.nullcontext()))
+        args, kwargs = torch.utils._pytree.tree_map_only(
+            Tensor, lambda x: x.detach().clone() if id(x) in written else x, operands
+        )
         with _Recorder(work):
             evaluate(node.target, args, kwargs)
     return work
@@ -118,6 +119,12 @@ def work_of(node: Node) -> Work:
 def _obstacle_in(node: Node, device: torch.device) -> str | None:
     if _is_opaque(node):
         return f"it calls {target_name(node)}"
+    if any(isinstance(x, torch.Stream | torch.Event) for x in value([node, *node.all_input_nodes])):
+        return "it uses streams or events of its own"
+    if isinstance(node.target, OpOverload | OpOverloadPacket) and not tensors_in(value(node)):
+        name = str(node.target)
+        if not name.startswith(("aten.", "prim.", "prims.")):
+            return f"it calls {name}, which returns no tensor and may work on the host"
     if _depends_on_data(node):
         return "a shape or a number in it depends on data"
     if any(tensor.device != device for tensor in tensors_in(value([node, *node.all_input_nodes]))):

@@ -1,7 +1,6 @@
 """`hidden.add_(x)` -> `hidden + x`, where nothing else can see `hidden`'s memory."""
 
 import operator
-from collections import Counter
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from encfuse.passes.freeze import written_by
-from encfuse.passes.nodes import is_tensor, same_layout, storage, tensors_in, value
+from encfuse.passes.nodes import evaluate, is_tensor, same_layout, storage, tensors_in, value
 
 _FUNCTIONAL: dict[Any, Any] = {
     "copy_": torch.clone,  # how Dynamo hands over the result of an in-place collective
@@ -37,7 +36,8 @@ def _make_functional(node: Node, target: Node) -> Any:
             return None
         args, kwargs = args[1:2], {}
     result = function(*value(args), **value(kwargs))
-    if result.dtype != value(target).dtype or not same_layout(result, value(target)):
+    before = value(target)
+    if (type(result), result.dtype) != (type(before), before.dtype) or not same_layout(result, before):
         return None
     target.replace_all_uses_with(node, delete_user_cb=lambda reader: reader > node)
     node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
@@ -49,8 +49,11 @@ def make_functional(graph: Graph) -> None:
     writers = [node for node in graph.nodes if node.target in _FUNCTIONAL and written_by(node)]
     if not writers:
         return
-    # Memory that only its maker and a chain of such writes return has no view and no other writer.
-    holders = Counter(storage(x) for node in graph.nodes for x in tensors_in(value(node)))
+    # Memory that only its maker and a chain of such writes return has no view until the last of them.
+    holders: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        for memory in {storage(x) for x in tensors_in(value(node))}:
+            holders.setdefault(memory, []).append(node)
     other_writes = {storage(x) for node in graph.nodes if node not in writers for x in written_by(node)}
     chains: dict[int, list[Node]] = {}
     for node in writers:
@@ -59,7 +62,8 @@ def make_functional(graph: Graph) -> None:
         maker = chain[0].args[0]
         if not (isinstance(maker, Node) and is_tensor(maker) and maker.op.startswith("call")):
             continue
-        if holders[memory] != len(chain) + 1 or memory in other_writes or value(maker).requires_grad:
+        views = holders[memory][len(chain) + 1 :]
+        if holders[memory] != [maker, *chain, *views] or memory in other_writes or value(maker).requires_grad:
             continue
         for node in chain:
             result = _make_functional(node, maker)
@@ -69,3 +73,5 @@ def make_functional(graph: Graph) -> None:
                     later.meta["example_value"] = value(maker)
                 break
             maker = node
+        for view in (x for x in views if x.op.startswith("call")):
+            view.meta["example_value"] = evaluate(view.target, value(view.args), value(view.kwargs))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
@@ -23,7 +24,10 @@ def value(argument: Any) -> Any:
 def evaluate(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a node's target, which is a function or the name of a method."""
     fakes = (x for x in tensors_in(args) if isinstance(x, FakeTensor))
-    with torch.no_grad(), next((x.fake_mode for x in fakes), contextlib.nullcontext()):
+    # As in Dynamo: without the Python dispatcher, some of ATen's composite ops refuse symbolic sizes.
+    mode = next((x.fake_mode for x in fakes), None)
+    nothing = contextlib.nullcontext()
+    with torch.no_grad(), mode or nothing, enable_python_dispatcher() if mode else nothing:
         return (
             getattr(args[0], target)(*args[1:], **kwargs)
             if isinstance(target, str)

@@ -71,13 +71,16 @@ class Rewriter:
         """Like `call`, but computed once however many layers ask for it, and as early as it can be."""
         known = self._shared.get((target, args))
         if known is None or known._erased or known > self._cursor:
-            cursor, self._cursor = self._cursor, self._first_place(args)
+            latest = max(x for x in args if isinstance(x, Node))
+            cursor, self._cursor = self._cursor, self._first_place_after(latest)
             known = self._shared[target, args] = self.call(target, *args)
+            known.meta["nn_module_stack"] = latest.meta.get("nn_module_stack", {})
             self._cursor = cursor
         return known
 
-    def _first_place(self, args: tuple[Any, ...]) -> Node:
-        place = max(x for x in args if isinstance(x, Node)).next
+    def _first_place_after(self, operand: Node) -> Node:
+        """In the cursor's grad mode."""
+        place = operand.next
         while place < self._cursor and (
             place.op == "placeholder"
             or place.target is torch._C._set_grad_enabled

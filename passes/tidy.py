@@ -1,6 +1,7 @@
 """Drop what does nothing: dropout in evaluation, and casts, copies and reshapes that return their input."""
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, tensors_in, value
@@ -27,7 +28,7 @@ def drop_idle_dropout(graph: Graph) -> None:
 def detach_new_zeros(graph: Graph) -> None:
     """`x.new_zeros(...)` does not read `x`, so what is made of it can be a constant."""
     for node in graph.find_nodes(op="call_method", target="new_zeros"):
-        if match(node, "new_zeros"):
+        if match(node, "new_zeros") and type(value(node)) is FakeTensor:
             like = {"dtype": value(node).dtype, "device": value(node).device}
             with graph.inserting_before(node):
                 zeros = graph.call_function(torch.zeros, node.args[1:], like)

@@ -42,6 +42,7 @@ def swin(name, device="cpu", dtype=torch.float16, attention=None, **overrides):
         model_class = transformers.models.maskformer.MaskFormerSwinModel
     else:
         model_class = getattr(transformers, name)
+    attention = attention if model_class._supports_sdpa else "eager"
     settings = {"embed_dim": 64, "depths": [2, 2], "num_heads": [2, 4], "image_size": 128, "window_size": 7}
     return prepare(
         model_class(model_class.config_class(**settings | overrides, attn_implementation=attention)),
@@ -122,8 +123,12 @@ def wide_answer(model, *args, **kwargs):
     weight = next(model.parameters())
     is_narrow = weight.dtype.itemsize < 4 or torch.is_autocast_enabled(weight.device.type)
     dtype = torch.float32 if is_narrow else torch.float64
-    with torch.autocast(weight.device.type, enabled=False):
-        return copy.deepcopy(model).to(dtype)(*widen(args, dtype), **widen(kwargs, dtype))
+    torch.set_default_dtype(dtype)  # some masks are built in it
+    try:
+        with torch.autocast(weight.device.type, enabled=False):
+            return copy.deepcopy(model).to(dtype)(*widen(args, dtype), **widen(kwargs, dtype))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def check(fast, model, *args, **kwargs):

@@ -1,5 +1,6 @@
 """Encoders from other families and libraries, which the same rules must serve."""
 
+import models
 import pytest
 import torch
 import torch.nn.functional as F
@@ -157,6 +158,19 @@ def test_symbolic_batch(name):
     with torch.compiler.set_stance("fail_on_recompile"):
         check(fast, model, torch.cat([x, x.flip(1)]))
     assert {op: fast.ops[op] for op in ops} == ops
+
+
+def test_unmerged_adapter_leaves_the_rest_of_the_layer_fused():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "fc1"])
+    model = prepare(peft.inject_adapter_in_model(config, models.build("CLIPTextModel")))
+    fast = rewritten(model)
+    check(fast, model, **text())
+    report = fast.report()
+    assert (
+        report.coverage == 1 and report.ops["attention"] == LAYERS and report.ops["linear_norm"] == 2 * LAYERS
+    )
+    assert left_in_layers(report) == {"mul": 3 * LAYERS}  # each adapter's scaling
 
 
 @pytest.mark.gpu

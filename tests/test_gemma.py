@@ -72,9 +72,8 @@ def test_image_features_of_photographs(device):
         "head_dim": 32,
     }
     text |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
-    config = transformers.Gemma4Config(
-        text_config=text, vision_config=gemma(**TOWERS["small"]).config, audio_config=None
-    )
+    vision = gemma(**TOWERS["small"]).config
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision, audio_config=None)
     model = prepare(transformers.Gemma4ForConditionalGeneration(config), device, torch.bfloat16)
     processor = transformers.Gemma4ImageProcessor(max_soft_tokens=70)
     inputs = processor([skimage.data.chelsea(), skimage.data.astronaut()], return_tensors="pt").to(device)

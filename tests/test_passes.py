@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from expecttest import assert_expected_inline
 from models import build, rewritten, text
 
@@ -39,6 +40,7 @@ def linear_operands():
     return half(70, WIDTH), half(WIDTH, WIDTH, scale=WIDTH**-0.5), half(WIDTH)
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its sum of two masks stays a dense bias")
 def test_text_layer():
     fast = rewritten(build("CLIPTextModel", num_hidden_layers=1))
     fast(**text())
@@ -148,6 +150,7 @@ LINEAR_CASES = {
     "activation's input is read": (activation_input_is_read, {"linear": 1, "quick_gelu": 1}, []),
     "branch is read": (branch_is_read, {"linear": 1}, ["add"]),
     "in place": (added_in_place, {"linear": 1}, ["add"]),
+    "in place before a view": (lambda x, w, b: F.linear(x, w).add_(x)[:64], {"linear": 1}, []),
     "in place behind a view": (added_in_place_behind_a_view, {}, ["linear", "add_"]),
     "operand overwritten": (operand_is_overwritten, {}, ["linear", "mul_", "add"]),
     "written through dropout": (input_is_written_through_dropout, {}, ["linear", "mul_", "add"]),
@@ -362,6 +365,25 @@ def test_narrow_mlp_needs_its_own_input_as_residual(own_residual):
 
     made, _ = run(function, half(70, 32), half(70, 32), half(64, 32, scale=0.2), half(32, 64, scale=0.1))
     assert made == ({"mlp": 1} if own_residual else {"layer_norm": 1, "linear": 2})
+
+
+@torch.library.custom_op("test_passes::log", mutates_args=())
+def log(x: torch.Tensor) -> None:
+    pass
+
+
+log.register_fake(lambda x: None)
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_an_op_without_a_result_is_not_replayed(logs):
+    def function(x, w, b):
+        if logs:
+            log(x)
+        return F.linear(x, w, b)
+
+    obstacle = encfuse.analysis.replay_obstacle(run(function, *linear_operands())[1])
+    assert "test_passes.log" in obstacle if logs else obstacle is None
 
 
 def test_only_ops_are_left_as_new_targets():

@@ -1,25 +1,35 @@
 """Seeded random encoder-like graphs: the passes must never change a result. RANDOM_GRAPHS sets how many."""
 
 import os
-import random
+from random import Random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from models import rewritten
 
-from encfuse.passes.nodes import tensors_in
+from encfuse.passes.nodes import same_layout, tensors_in
 from encfuse.testing import worst_row_error
 
-BATCH, LENGTH, HEADS, WIDTH = 2, 16, 2, 32
+HEADS = 2
+# The dtype of the weights, whether autocast is on, and the error allowed.
+MODES = [(torch.float16, False, 0.01), (torch.float32, False, 1e-4), (torch.float32, True, 0.01)]
 
 
 def heads(x):
-    return x.reshape(x.shape[0], LENGTH, HEADS, -1).transpose(1, 2)
+    return x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
 
 
 def joined(x):
-    return x.transpose(1, 2).reshape(x.shape[0], LENGTH, WIDTH)
+    return x.transpose(1, 2).reshape(x.shape[0], x.shape[2], -1)
+
+
+def image(x, p):
+    return x.unflatten(1, p["grid"])
+
+
+def norm(x, *parameters):
+    return F.layer_norm(x, x.shape[-1:], *parameters, eps=0.01)
 
 
 def rms(x):
@@ -29,7 +39,63 @@ def rms(x):
 
 def written_out(a, b, c, p):
     weights = (heads(a) @ heads(b).transpose(-1, -2) * 0.1 + p["bias"]).softmax(-1)
-    return joined(weights @ heads(c))
+    return joined(weights.to(c.dtype) @ heads(c))
+
+
+def mask_on_a_view(a, b, c, p):
+    scores = heads(a) @ heads(b).transpose(-1, -2) * 0.1
+    masked = scores.view(-1, *p["bias"].shape) + p["bias"]
+    return joined(masked.view(scores.shape).softmax(-1).to(c.dtype) @ heads(c))
+
+
+def packed(a, b, c, p):
+    q, k, v = (heads(x.contiguous()) for x in F.linear(a, p["qkv"]).chunk(3, -1))
+    return joined(F.scaled_dot_product_attention(q, k, v, p["bias"] + p["bias"].T))
+
+
+def split_weight(a, b, c, p):
+    gate, up, _ = (F.linear(a, w) for w in p["qkv"].chunk(3))
+    return F.silu(gate) * up
+
+
+def multi_head(batch_first, need_weights, masked):
+    def step(a, b, c, p):
+        query, key = (x.transpose(0, 1) if batch_first else x.transpose(0, 1).clone() for x in (a, b))
+        masks = {"attn_mask": p["bias"], "key_padding_mask": ~p["keys"] * p["low"] * 5} if masked else {}
+        attended, weights = F.multi_head_attention_forward(
+            *(query, key, key, a.shape[-1], HEADS, p["qkv"], None, None, None, False, 0.0, p["w"], p["b"]),
+            need_weights=need_weights,
+            **masks,
+        )
+        return attended.transpose(0, 1) + (weights @ c if need_weights and masked else c)
+
+    return step
+
+
+def merge_patches(a, b, c, p):
+    padded = F.pad(image(a, p), (0, 0, 0, p["grid"][1] % 2, 0, p["grid"][0] % 2))
+    merged = padded.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5).flatten(3)
+    return norm(merged).reshape(a.shape[0], -1, a.shape[2])[:, : a.shape[1]]
+
+
+def windows(shift):
+    def step(a, b, c, p):
+        (height, width), channels = p["grid"], a.shape[-1]
+        padded = F.pad(image(norm(a), p), (0, 0, 0, width % 2, 0, height % 2)).roll((-shift, -shift), (1, 2))
+        blocks = padded.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3)
+        q, k, v = map(
+            heads, F.linear(blocks.reshape(-1, 4, channels), p["qkv"], p["b"].repeat(3)).chunk(3, -1)
+        )
+        attended = F.scaled_dot_product_attention(q, k, v, p["table"][p["index"]].permute(2, 0, 1))
+        merged = F.linear(joined(attended), p["w"]).view(blocks.shape).transpose(2, 3).reshape(padded.shape)
+        return b + merged.roll((shift, shift), (1, 2))[:, :height, :width].flatten(1, 2)
+
+    return step
+
+
+def own_autocast(a, b, c, p):
+    with torch.autocast("cpu", enabled=False):
+        return F.linear(a.to(p["w"].dtype), p["w"])
 
 
 def no_grad_linear(a, b, c, p):
@@ -56,11 +122,11 @@ def overwrite_weight(a, b, c, p):
 STEPS = [
     *[lambda a, b, c, p: F.linear(a, p["w"], p["b"])] * 5,
     *[lambda a, b, c, p: b + a] * 3,
-    *[lambda a, b, c, p: F.layer_norm(a, (WIDTH,), p["g"], p["b"], 0.01)] * 2,
+    *[lambda a, b, c, p: norm(a, p["g"], p["b"])] * 2,
     *[lambda a, b, c, p: rms(a)] * 2,
     lambda a, b, c, p: F.linear(a, weight=p["w"].T),
-    lambda a, b, c, p: a + F.linear(F.gelu(F.linear(F.layer_norm(a, (WIDTH,), eps=0.01), p["w"])), p["w"]),
-    lambda a, b, c, p: F.layer_norm(a, (WIDTH,), b[0, 0], eps=0.01),
+    lambda a, b, c, p: a + F.linear(F.gelu(F.linear(norm(a), p["w"])), p["w"]),
+    lambda a, b, c, p: norm(a, b[0, 0].to(a.dtype)),
     lambda a, b, c, p: p["g"] * a,
     lambda a, b, c, p: torch.add(a, b, alpha=0.5),
     lambda a, b, c, p: a + b[:1],
@@ -76,13 +142,34 @@ STEPS = [
     ),
     lambda a, b, c, p: joined(F.scaled_dot_product_attention(heads(a), heads(b), heads(c), is_causal=True)),
     written_out,
+    mask_on_a_view,
+    packed,
+    split_weight,
+    multi_head(batch_first=True, need_weights=False, masked=True),
+    multi_head(batch_first=True, need_weights=True, masked=True),
+    multi_head(batch_first=False, need_weights=True, masked=False),
+    merge_patches,
+    windows(shift=0),
+    windows(shift=1),
+    own_autocast,
+    lambda a, b, c, p: norm(a.float(), p["g"].float()).to(a.dtype),
+    lambda a, b, c, p: F.linear(a.reshape(-1, a.shape[2]), p["w"]).view(a.shape),
+    lambda a, b, c, p: norm(image(a, p), p["g"]).flatten(1, 2),
+    lambda a, b, c, p: (image(a, p) + image(b, p)).reshape(a.shape),
+    lambda a, b, c, p: F.linear(a.roll(1, 1).clamp(p["low"], p["high"]), p["w"]),
+    lambda a, b, c, p: a.transpose(0, 1).transpose(1, 0),
+    lambda a, b, c, p: a.clone(),
+    lambda a, b, c, p: a + b.new_zeros(a.shape[1:]),
+    lambda a, b, c, p: a.copy_(b * 0.5),
+    lambda a, b, c, p: F.linear(a, p["w"]).copy_(b),
+    lambda a, b, c, p: a.masked_fill_(~p["keys"][..., None], 0.5),
     lambda a, b, c, p: a.transpose(1, 2).contiguous().transpose(1, 2),
     lambda a, b, c, p: a.transpose(0, 1).contiguous().transpose(0, 1),
     lambda a, b, c, p: a.contiguous(),
-    lambda a, b, c, p: a.contiguous().view(-1, WIDTH).view(a.shape),
+    lambda a, b, c, p: a.contiguous().view(-1, a.shape[2]).view(a.shape),
     lambda a, b, c, p: a[:, :, :],
-    lambda a, b, c, p: a.to(torch.float16),
-    lambda a, b, c, p: a.float().half(),
+    lambda a, b, c, p: a.to(p["narrow"]),
+    lambda a, b, c, p: a.float().to(p["narrow"]),
     lambda a, b, c, p: F.dropout(a, 0.5, training=False),
     lambda a, b, c, p: a.add_(b * 0.5),
     lambda a, b, c, p: F.relu(a, inplace=True),
@@ -95,7 +182,7 @@ STEPS = [
 
 
 def program(seed):
-    rng = random.Random(seed)
+    rng = Random(seed)
     steps = []
     for count in range(1, rng.randint(4, 16)):
         operands = [
@@ -114,26 +201,35 @@ def program(seed):
     return run
 
 
-def operands(seed):
+def operands(seed, dtype, autocast):
     torch.manual_seed(seed)
+    rng = Random(-seed)
+    batch, width = rng.choice([1, 2, 3]), rng.choice([16, 32, 48, 24, 20])
+    grid = rng.choice([(4, 4), (2, 6), (3, 5), (4, 7)])
+    length = grid[0] * grid[1]
 
     def random(*shape, scale=1.0, mean=0.0):
-        return (torch.randn(shape) * scale + mean).half()
+        return (torch.randn(shape) * scale + mean).to(dtype)
 
     def parameters():
         made = {
-            "w": random(WIDTH, WIDTH, scale=WIDTH**-0.5),
-            "b": random(WIDTH),
-            "g": random(WIDTH, scale=0.2, mean=1),
+            "w": random(width, width, scale=width**-0.5),
+            "b": random(width),
+            "g": random(width, scale=0.2, mean=1),
         }
         made |= {
             "low": random(scale=0.1, mean=-1),
             "high": random(scale=0.1, mean=1),
-            "bias": random(LENGTH, LENGTH),
+            "bias": random(length, length),
         }
-        return made | {"keys": torch.arange(LENGTH) < torch.tensor([[LENGTH], [5]])}
+        made |= {"qkv": random(3 * width, width, scale=width**-0.5), "table": random(9, HEADS)}
+        made |= {
+            "index": torch.randint(9, (4, 4)),
+            "keys": torch.arange(length) < torch.tensor([[5], [length], [9]])[:batch],
+        }
+        return made | {"grid": grid, "narrow": torch.float16 if autocast else dtype}
 
-    return random(BATCH, LENGTH, WIDTH), [parameters(), parameters()]
+    return random(batch, length, width), [parameters(), parameters()]
 
 
 def aliasing(tensors):
@@ -143,15 +239,16 @@ def aliasing(tensors):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_GRAPHS", "150"))))
 def test_passes_change_no_result(seed):
-    run = program(seed)
-    inputs = [operands(seed) for _ in range(2)]
+    run, (dtype, autocast, allowed) = program(seed), MODES[seed % len(MODES)]
+    inputs = [operands(seed, dtype, autocast) for _ in range(2)]
     if seed % 4 == 0:
         torch._dynamo.maybe_mark_dynamic(inputs[0][0], 0)
-    # The inputs are compared too, since steps may write to them.
-    ours, eager = (
-        tensors_in([f(*given), given]) for f, given in zip((rewritten(run), run), inputs, strict=True)
-    )
+    # The inputs are compared too, since steps may write to them. Autocast's cache would miss those writes.
+    with torch.autocast("cpu", torch.float16, enabled=autocast, cache_enabled=False):
+        ours, eager = (
+            tensors_in([f(*given), given]) for f, given in zip((rewritten(run), run), inputs, strict=True)
+        )
     assert aliasing(ours) == aliasing(eager)
     for actual, expected in zip(ours, eager, strict=True):
-        assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
-        assert worst_row_error(actual.flatten(), expected.flatten()) < 0.01
+        assert actual.dtype == expected.dtype and same_layout(actual, expected)
+        assert worst_row_error(actual.flatten(), expected.flatten()) < allowed
