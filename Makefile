@@ -3,13 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint sanitize benchmark
+.PHONY: demo test test-install test-versions lint sanitize benchmark
 
 demo: $(VENV)/installed
 	"$(BIN)/python" examples/demo.py
 
 test: $(VENV)/installed
 	"$(BIN)/python" -m pytest -q -n auto --maxprocesses 8
+
+test-install: $(VENV)/installed
+	"$(BIN)/python" -m pytest -q -m install
+
+# The oldest and the newest releases of torch and transformers, in all four pairs.
+test-versions:
+	$(MAKE) test VENV="$(VENV)/old-old" PINS="'torch==2.11.*' 'transformers==4.57.*'"
+	$(MAKE) test VENV="$(VENV)/old-new" PINS="'torch==2.11.*'"
+	$(MAKE) test VENV="$(VENV)/new-old" PINS="'transformers==4.57.*'"
+	$(MAKE) test VENV="$(VENV)/new-new"
 
 lint: $(VENV)/installed
 	"$(BIN)/ruff" check .
@@ -27,5 +37,5 @@ benchmark: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/pip" install --quiet --editable ".[compiler,test,lint]"
+	"$(BIN)/pip" install --quiet --editable ".[compiler,test,lint]" $(PINS)
 	touch "$@"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from models import LAYERS, build, check, gemma, images, inputs_for, profiled_kernels, swin, text
 from torch import nn
-from watch import needs_gemma
+from watch import needs_gemma, watch  # noqa: F401
 
 import encfuse
 from encfuse.testing import gemma_patches

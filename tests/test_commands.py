@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from models import build, gemma, images, swin, text
-from watch import needs_gemma
+from watch import needs_gemma, watch  # noqa: F401
 
 import encfuse
 from encfuse import analysis

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from models import LAYERS, build, images, profiled_kernels, text
-from watch import needs_gemma
+from watch import needs_gemma, watch  # noqa: F401
 
 import encfuse
 from benchmarks.programs import PROGRAMS, Setup
