@@ -28,9 +28,12 @@ lint: $(VENV)/installed
 	"$(BIN)/clang-format" --dry-run --Werror csrc/*.cuh
 
 # Without PyTorch's cache each tensor has its own bounds. cuda-bindings probes the driver with failing calls.
+SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+	--kernel-name kns=encfuse
 sanitize: $(VENV)/installed
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-		--kernel-name kns=encfuse "$(BIN)/python" tests/samples.py
+	$(SANITIZER) --tool memcheck "$(BIN)/python" tests/sanitize.py
+	$(SANITIZER) --tool racecheck "$(BIN)/python" tests/sanitize.py --few
+	$(SANITIZER) --tool synccheck "$(BIN)/python" tests/sanitize.py --few
 
 benchmark: $(VENV)/installed
 	"$(BIN)/python" -m benchmarks.run
