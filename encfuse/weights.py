@@ -62,9 +62,12 @@ class Weights:
         self.unfused = _unfused(module)
         self._held = (*module.parameters(), *module.buffers())  # under freezing, Dynamo passes no weights
         self._layouts = [_layout(weight) for weight in self.of(example_inputs)]
-        self._aligned = selector(
-            [at for at, weight in enumerate(self.of(example_inputs)) if _is_known_to_be_aligned(weight)]
+        aligned = [_is_known_to_be_aligned(weight) for weight in self.of(example_inputs)]
+        self._aligned = selector([at for at, is_aligned in enumerate(aligned) if is_aligned])
+        self.cache_tag = "".join(
+            f" unaligned {at}" for at, is_aligned in enumerate(aligned) if not is_aligned
         )
+        """Inductor compiles for the alignment of weights, and leaves it out of its caches' keys."""
         self._fast_check: Callable[..., bool] = lambda *_: False
 
         # One weight of each kind, such as the first layer's, sends a change of dtype to a new trace at once.

@@ -75,9 +75,10 @@ def test_next_call_sees_every_change(family, quick_device):
     fast, kept = compiled(model), []
     check_replayed(fast, model, **inputs)
     for change in CHANGES:
-        print(change.__name__)
+        print(change.__name__)  # shown on failure
         kept.append(change(model))
-        check_replayed(fast, model, **inputs)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check_replayed(fast, model, **inputs)
 
 
 @for_each()
