@@ -23,6 +23,11 @@ struct Accumulator {
   ENCFUSE_DEVICE float& operator[](int i) { return values[i]; }
   ENCFUSE_DEVICE float operator[](int i) const { return values[i]; }
 
+  ENCFUSE_DEVICE void operator+=(const Accumulator& other) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] += other[i];
+  }
+
   // Keeps the compiler from moving accesses across the start or the end of an asynchronous product.
   ENCFUSE_DEVICE void pin() {
 #pragma unroll
@@ -44,12 +49,6 @@ struct Fragment {
     return fragment;
   }
 
-  // As plain storage of 16 bytes.
-  static ENCFUSE_DEVICE Fragment load_packet(const void* shared) {
-    const uint4 packet = *static_cast<const uint4*>(shared);
-    return {packet.x, packet.y, packet.z, packet.w};
-  }
-  ENCFUSE_DEVICE float operator[](int i) const { return __uint_as_float(words[i]); }
   ENCFUSE_DEVICE void store(void* shared) const {
     *static_cast<uint4*>(shared) = {words[0], words[1], words[2], words[3]};
   }

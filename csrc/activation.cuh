@@ -11,7 +11,7 @@ enum class Activation { none, relu, silu, quick_gelu, gelu_tanh, gelu };
 template <class T>
 ENCFUSE_DEVICE float gate(float x, float y) {
   if constexpr (sizeof(T) == 4) {
-    return x / (1.0f + expf(-2.0f * y));
+    return __fdividef(x, 1.0f + expf(-2.0f * y));
   } else {
     float tanh_y;
     asm("tanh.approx.f32 %0, %1;" : "=f"(tanh_y) : "f"(y));

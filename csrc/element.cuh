@@ -210,20 +210,22 @@ struct RowNorm {
 };
 
 // Reductions over groups of `kLanes` neighbouring lanes; every lane of a group gets the result.
-template <int kLanes>
-ENCFUSE_DEVICE float lanes_sum(float value) {
+template <int kLanes, class Combine>
+ENCFUSE_DEVICE float reduce_lanes(float value, Combine combine) {
 #pragma unroll
-  for (int offset = kLanes / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
+  for (int offset = kLanes / 2; offset > 0; offset /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, offset));
   return value;
 }
 
 template <int kLanes>
+ENCFUSE_DEVICE float lanes_sum(float value) {
+  return reduce_lanes<kLanes>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kLanes>
 ENCFUSE_DEVICE float lanes_max(float value) {
-#pragma unroll
-  for (int offset = kLanes / 2; offset > 0; offset /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
-  }
-  return value;
+  return reduce_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
 }  // namespace encfuse

@@ -3,6 +3,7 @@
 
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
+#include "row_threads.cuh"
 
 namespace encfuse {
 
@@ -81,29 +82,17 @@ struct MergedPatches {
 template <class T, class Weight, class Output, int kRowThreads, int kVectors, class Source>
 struct LayerNorm {
   using Params = LayerNormParams;
-  static constexpr int kThreads = kRowThreads < 128 ? 128 : kRowThreads, kBlocksPerSm = 1;
+  using Row = RowThreads<kRowThreads>;
+  static constexpr int kThreads = Row::kThreads, kBlocksPerSm = 1;
   static constexpr bool kIsSandwich = std::is_same_v<Source, Sandwich>;
-  static constexpr int kRowWarps = ceil_div(kRowThreads, kWarpSize);
 
   template <int kRound>
   static ENCFUSE_DEVICE float row_sum(float value) {
-    value = lanes_sum<least(kRowThreads, kWarpSize)>(value);
-    if constexpr (kRowWarps > 1) {
-      __shared__ float warp_sums[kThreads / kWarpSize];  // one array for each round, so one barrier suffices
-      const int warp = threadIdx.x / kWarpSize;
-      if (lane_index() == 0) warp_sums[warp] = value;
-      __syncthreads();
-      value = 0.0f;
-#pragma unroll
-      for (int i = 0; i < kRowWarps; ++i) value += warp_sums[warp / kRowWarps * kRowWarps + i];
-    }
-    return value;
+    return Row::template reduce<kRound>(value, [](float a, float b) { return a + b; });
   }
 
   static ENCFUSE_DEVICE void run(const Params& p) {
-    // Last rows first: a matrix product leaves its last rows in L2, and the next one starts at the first.
-    const int64_t row =
-        (gridDim.x - 1 - blockIdx.x) * int64_t{kThreads / kRowThreads} + threadIdx.x / kRowThreads;
+    const int64_t row = Row::index(gridDim.x);
     auto for_each_vector = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "dependent_launch.cuh"
-#include "halves.cuh"
 #include "linear_epilogue.cuh"
+#include "linear_fp32.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
@@ -12,11 +12,14 @@ namespace encfuse {
 
 // How a block's warpgroups share the work. A team of `kTeamWarpgroups` computes one tile. Two teams take
 // turns at the tensor cores, so that one's epilogue hides behind the other's products. The blocks of a
-// cluster take tiles one above the other, and share the loads of the weight.
-template <int kRows_, int kColumns_, int kTeamWarpgroups_, int kTeams_, int kClusterSize_, int kBlocksPerSm_>
+// cluster take tiles one above the other, and share the loads of the weight. With several `kDepthTeams`, the
+// teams take the stages of one tile in turn.
+template <int kRows_, int kColumns_, int kTeamWarpgroups_, int kTeams_, int kClusterSize_, int kBlocksPerSm_,
+          int kDepthTeams_>
 struct Tiling {
   static constexpr int kRows = kRows_, kColumns = kColumns_, kTeamWarpgroups = kTeamWarpgroups_;
   static constexpr int kTeams = kTeams_, kClusterSize = kClusterSize_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kDepthTeams = kDepthTeams_;
   static constexpr int kSlabs = kRows / kTeamWarpgroups / kWarpgroupRows;  // accumulators of a warpgroup
   static_assert(kSlabs * kTeamWarpgroups * kWarpgroupRows == kRows);
   static_assert(kTeams == 1 || kTeams == 2);
@@ -26,10 +29,12 @@ template <class Operand, class Tiles, class Epilogue>
 struct Linear {
   using Params = LinearParams;
   using T = Stored<Operand>;
-  static constexpr bool kIsHalved = std::is_same_v<Operand, f32>;
+  static constexpr bool kIsCut = std::is_same_v<Operand, f32>;
+  static constexpr bool kInPieces = kIsCut && Tiles::kDepthTeams > 1, kIsHalved = kIsCut && !kInPieces;
+  static_assert(!kIsCut || (Tiles::kSlabs == 1 && Tiles::kTeams == 1));
   static constexpr int kStagePanels = kIsHalved ? 2 : 1, kStageDepth = kStagePanels * kPanelColumns<T>;
-  using Halved = HalvedStage<Tiles::kColumns>;
-  using Block = Roles<Tiles::kTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm, kIsHalved>;
+  using Block = Roles<Tiles::kTeams * Tiles::kDepthTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm,
+                      Tiles::kBlocksPerSm == 1 && !kInPieces>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
   static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
@@ -38,10 +43,9 @@ struct Linear {
 
   // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
   // regardless: the surplus is whatever follows in shared memory, and reaches only rows that are not stored.
-  // For fp32 there are two of each panel: see halves.cuh.
+  // Halves have two panels of each operand, and pieces a second panel of the weight.
   struct alignas(1024) Shared {
     Handoff handoffs[kMaxStages];
-    Handoff cut_weights[kMaxStages];  // from the helpers; they are never handed back
 
     ENCFUSE_DEVICE uint8_t* stage(const Params& p, int slot) {
       return reinterpret_cast<uint8_t*>(this + 1) + slot * (stage_rows(p) * kPanelRowBytes);
@@ -55,7 +59,7 @@ struct Linear {
     return kStagePanels * (p.tile_rows + Tiles::kColumns);
   }
   static ENCFUSE_DEVICE int stage_rows(const Params& p) {
-    return loaded_rows(p) + (kIsHalved ? Halved::kCeilingRows : 0);
+    return loaded_rows(p) + (kInPieces ? Tiles::kColumns : 0);
   }
 
   // The block's `index`th tile. Neighbouring blocks share rows, so the input leaves device memory once.
@@ -165,83 +169,97 @@ struct Linear {
     }
   }
 
-  static ENCFUSE_DEVICE Halved halved(const Params& p, Shared& shared, const Cursor& cursor) {
-    return {shared.stage(p, cursor.slot), p.tile_rows * kPanelRowBytes, cursor.parity};
-  }
+  using Slab = Accumulator<Tiles::kColumns>;
 
-  static ENCFUSE_DEVICE void cut_weights(const Params& p, Shared& shared, int helper) {
-    Cursor cursor{p.stages};
-    for (int index = 0; has_tile(p, index); ++index) {
-      const float* earlier = nullptr;
+  // Cutting takes a warpgroup longer than multiplying, so several work on one tile, each in its own slots.
+  // The first ends with all the sums.
+  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor& cursor, int panels, int warp,
+                                        Slab& sums) {
+    const int team = warp / 4;
+    if (team > 0) sums = {};
+    Slab fresh;
+    Cursor own = cursor;
+    const int first = (team + Tiles::kDepthTeams - cursor.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
+    own.step(first);
 #pragma unroll 1
-      for (int panels = tile(p, index).panels; panels > 0; --panels, cursor.advance()) {
-        const Halved stage = halved(p, shared, cursor);
-        shared.handoffs[cursor.slot].wait_until_full(cursor);
-#ifdef NO_CUT
-        for (int i = lane_index(); i < Tiles::kColumns; i += 32) stage.ceilings()[i] = 1;
-#else
-        stage.cut_weight(helper, earlier);
-#endif
-        earlier = stage.ceilings();
-        fence_async_proxy();
-        __syncwarp();
-        if (lane_index() == 0) shared.cut_weights[cursor.slot].publish();
-      }
+    for (int panel = first; panel < panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
+      uint8_t* stage = shared.stage(p, own.slot);
+      shared.handoffs[own.slot].wait_until_full(own);
+      multiply_pieces(fresh, stage, p.tile_rows, stage + p.tile_rows * kPanelRowBytes, warp);
+      wgmma::wait();
+      fresh.pin();
+      shared.handoffs[own.slot].release();
+      sums += fresh;
+    }
+
+    constexpr int kQuads = Slab::kSize / 4, kTeamThreads = 4 * kWarpSize;
+    auto quad = [&](int of_team, int i) -> float4& {
+      return reinterpret_cast<float4*>(
+          shared.staging(p, 4))[((of_team - 1) * kQuads + i) * kTeamThreads + threadIdx.x % kTeamThreads];
+    };
+#pragma unroll
+    for (int i = 0; team > 0 && i < kQuads; ++i)
+      quad(team, i) = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    cutlass::arch::NamedBarrier::sync(Block::kComputeWarps * kWarpSize, 0);
+    if (team > 0) return;
+#pragma unroll
+    for (int i = 0; i < (Tiles::kDepthTeams - 1) * kQuads; ++i) {
+      const float4 part = quad(1 + i / kQuads, i % kQuads);
+      float* four = sums.values + i % kQuads * 4;
+      four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
     }
   }
 
-  // Returns the blocks of columns that are in doubt. One warpgroup cuts and adds while the other multiplies.
-  static ENCFUSE_DEVICE unsigned multiply_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
-                                                 int warp_row, Accumulator<Tiles::kColumns>& sums) {
-    static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1 && kClusterSize == 1);
-    // Rows past the tile repeat its last, so that they raise no doubt of their own.
-    const int row = min(warp_row + lane_index() % 16, p.tile_rows - 1);
-    HalvedSums<Tiles::kColumns> halved_sums;
-    int panel = 0;
+  // `fresh` ends as the last stage's sums. One warpgroup adds while the other multiplies.
+  static ENCFUSE_DEVICE void add_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
+                                        int warpgroup_row, Slab& totals, Slab& fresh) {
 #pragma unroll 1
     do {
-      const Halved stage = halved(p, shared, cursor);
-      Halves input[kPanelSteps];
-      shared.handoffs[cursor.slot].wait_until_full(cursor);
-      stage.cut_input(row, halved_sums.rows, input);
-      shared.cut_weights[cursor.slot].wait_until_full(cursor);
+      const Panel stage = Panel::at(shared.stage(p, cursor.slot));
+      Handoff& handoff = shared.handoffs[cursor.slot];
+      handoff.wait_until_full(cursor);
 #ifdef TURNS
-      if (Tiles::kTeamWarpgroups == 2) cutlass::arch::NamedBarrier::sync(256, warp_row / 64);
+      cutlass::arch::NamedBarrier::sync(256, warpgroup_row / 64);
 #endif
-      stage.multiply(input, halved_sums.fresh, warp_row);
-      shared.handoffs[cursor.slot].release();
-      halved_sums.columns = stage.ceilings();
-      halved_sums.add_to(sums);
+      multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
+#ifdef TURNS
+      cutlass::arch::NamedBarrier::arrive(256, 1 - warpgroup_row / 64);
+#endif
       cursor.advance();
-    } while (++panel < panels);
-#ifdef NO_CUT
-    return p.depth < 0;
-#endif
-    return halved_sums.doubtful(sums, panels);
+      wgmma::wait();
+      fresh.pin();
+      handoff.template release<kClusterSize>();
+      totals += fresh;
+    } while (--panels > 0);
   }
 
-  // `sums[:, block] = starts[:, block] + input @ weight[block].T` in plain fp32, for each of `blocks`.
-  static ENCFUSE_DEVICE void redo(const Params& p, const LinearTile& t, int warp_row, unsigned blocks,
-                                  const Accumulator<Tiles::kColumns>& starts,
-                                  Accumulator<Tiles::kColumns>& sums) {
-    auto row_of = [](const Matrix& matrix, int row, int rows) {
-      return matrix.start + min(row, rows - 1) * matrix.stride;
-    };
-#pragma unroll 1
-    for (; blocks; blocks &= blocks - 1) {
-      const int block = __ffs(blocks) - 1;
-      const auto exact = exact_products(
-          [&](int row) { return row_of(p.plain_inputs[t.product], t.row + warp_row + row, p.rows); },
-          [&](int column) {
-            const int which = Epilogue::kIsGated && 16 * block >= kOutputColumns;
-            return row_of(p.plain_weights[t.product + which],
-                          t.column + 16 * block + column - which * kOutputColumns, p.columns);
-          },
-          t.first_panel * kStageDepth, min((t.first_panel + t.panels) * kStageDepth, p.depth));
-#pragma unroll
-      for (int i = 0; i < sums.kSize; ++i) {
-        if (i / 8 == block) sums[i] = starts[i] + exact[i % 8];
-      }
+  template <class WarpEpilogue>
+  static ENCFUSE_DEVICE void multiply_fp32(const Params& p, Shared& shared, Cursor& cursor,
+                                           const LinearTile& t, int warp, const WarpEpilogue& epilogue,
+                                           Sums& sums) {
+    const PlainOperands<Tiles::kColumns, kWeightsInTile> plain{p.plain_inputs[t.product],
+                                                               p.plain_weights + t.product,
+                                                               t.row + warp % kTeamWarps * kWarpRows,
+                                                               min(p.rows, t.row + p.tile_rows),
+                                                               t.column,
+                                                               p.columns};
+    unsigned doubtful = 0;
+    if constexpr (kInPieces) {
+      add_pieces(p, shared, cursor, t.panels, warp, sums[0]);
+      if (warp >= 4) return;
+    } else {
+      Slab totals{}, last;
+      add_halves(p, shared, cursor, t.panels, warp / 4 * kWarpgroupRows, totals, last);
+      epilogue.load_bias(sums);
+      doubtful = plain.unscale(totals, last, t.panels, sums[0]);
+    }
+    // Over so few terms, plain fp32 is the more exact.
+    if (p.depth < 64) doubtful = plain.kAllBlocks;
+    if (doubtful) {
+      Sums starts;
+      epilogue.load_bias(starts);
+      plain.redo(doubtful, t.first_panel * kStageDepth,
+                 min((t.first_panel + t.panels) * kStageDepth, p.depth), starts[0], sums[0]);
     }
   }
 
@@ -250,32 +268,26 @@ struct Linear {
     const int warpgroup_row =
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
-    const int warp_row = warpgroup_row + warp % 4 * kWarpRows;
-    constexpr int kRegisters = Block::kComputeRegisters - (kIsHalved ? Tiles::kColumns / 2 + 32 : 0);
+    constexpr int kRegisters = Block::kComputeRegisters - (kIsCut ? Tiles::kColumns / 2 + 48 : 0);
+    const bool finishes = !kInPieces || warp < 4;
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
 #ifdef TURNS
-    if (kIsHalved && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
+    if (warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
 #endif
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
-      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, kRegisters> epilogue(p, t,
-                                                                                               warp_row);
+      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, kRegisters> epilogue(
+          p, t, warpgroup_row + warp % 4 * kWarpRows);
       Sums sums;
-      epilogue.load_bias(sums);
+      if constexpr (!kIsHalved) epilogue.load_bias(sums);
       wait_for_predecessor();
       let_successor_start();
-      epilogue.start();
+      if (finishes) epilogue.start();
 
-      if constexpr (kIsHalved) {
-        const unsigned doubtful = multiply_halves(p, shared, cursor, t.panels, warp_row, sums[0]);
-        // So few terms lose less in plain fp32 than the halves do, and take no time.
-        if (const unsigned blocks = p.depth <= 32 ? (1 << ceil_div(Tiles::kColumns, 16)) - 1 : doubtful) {
-          Sums starts;
-          epilogue.load_bias(starts);
-          redo(p, t, warp_row, blocks, starts[0], sums[0]);
-        }
+      if constexpr (kIsCut) {
+        multiply_fp32(p, shared, cursor, t, warp, epilogue, sums);
       } else {
         if (Tiles::kTeams == 2 && index > 0) {
           cursor.advance(t.panels);  // the other team's; depth is never split between two teams
@@ -289,7 +301,11 @@ struct Linear {
         for (auto& slab : sums) slab.pin();
         shared.handoffs[last_slot].template release<kClusterSize>();
       }
-      epilogue.finish(sums, shared.staging(p, warp));
+      if (kInPieces && has_tile(p, index + 1)) {
+        cursor.advance(t.panels);
+        cutlass::arch::NamedBarrier::sync(kTurnThreads, 0);  // the first team has read the others' sums
+      }
+      if (finishes) epilogue.finish(sums, shared.staging(p, warp));
     }
   }
 
@@ -303,17 +319,13 @@ struct Linear {
     set_up_barriers<kClusterSize>([&] {
 #pragma unroll
       for (Handoff& handoff : shared.handoffs) handoff.init(1, kTeamWarps * kClusterSize);
-      if constexpr (kIsHalved) {
-#pragma unroll
-        for (Handoff& handoff : shared.cut_weights) handoff.init(kHelpers, 1);
-      }
     });
     Block::run(
         [&] {
           if (cute::elect_one_sync()) load(p, shared);
           __syncwarp();
         },
-        [&](int warp) { compute(p, shared, warp); }, [&](auto helper) { cut_weights(p, shared, helper); });
+        [&](int warp) { compute(p, shared, warp); });
     // A block must outlive its neighbours' arrivals at its barriers.
     if constexpr (kClusterSize > 1) {
       cute::cluster_arrive_relaxed();

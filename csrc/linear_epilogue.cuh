@@ -4,17 +4,13 @@
 #include "activation.cuh"
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
+#include "halve.cuh"
 #include "pipeline.cuh"
 #include "staging.cuh"
 
 namespace encfuse {
 
 constexpr int kMaxProducts = 3;
-
-struct Matrix {
-  const float* start;
-  int64_t stride;
-};
 
 struct LinearParams {
   TensorMap inputs[kMaxProducts];
@@ -32,7 +28,7 @@ struct LinearParams {
   const void* cos;
   const void* sin;
   float head_epsilon;
-  int depth;  // this and the rest are for fp32 results that must be computed again
+  int depth;  // this and the rest are for fp32
   Matrix plain_inputs[kMaxProducts], plain_weights[kMaxProducts];
 };
 

@@ -45,6 +45,11 @@ struct Cursor {
   int slot = 0;
   int parity = 0;
 
+  // By at most one lap.
+  ENCFUSE_DEVICE void step(int steps) {
+    if ((slot += steps) >= slots) slot -= slots, parity ^= 1;
+  }
+
   ENCFUSE_DEVICE void advance() {
     if (++slot == slots) slot = 0, parity ^= 1;
   }
@@ -122,32 +127,25 @@ ENCFUSE_DEVICE void set_up_barriers(Initialise initialise) {
 ENCFUSE_DEVICE void fence_async_proxy() { cutlass::arch::fence_view_async_shared(); }
 
 // Computing warpgroups come first in a block and the loading warp last. Registers move only between whole
-// warpgroups, so a block that needs the loader's registers pads it to a warpgroup. So does one that has work
-// for three helping warps.
-constexpr int kHelpers = 3;
-
-template <int kWarpgroups, int kBlocksPerSm, bool kHasHelpers = false>
+// warpgroups, so a block that needs the loader's registers pads it to a warpgroup.
+template <int kWarpgroups, int kBlocksPerSm, bool kWantsRegisters = kBlocksPerSm == 1>
 struct Roles {
   static constexpr int kComputeWarps = 4 * kWarpgroups;
-  static constexpr bool kMovesRegisters = kBlocksPerSm == 1 && kWarpgroups > 1;
-  static constexpr int kThreads = (kComputeWarps + (kMovesRegisters || kHasHelpers ? 4 : 1)) * kWarpSize;
-  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? (kHasHelpers ? 72 : 40) : 32;
+  static constexpr bool kMovesRegisters = kWantsRegisters && kWarpgroups > 1;
+  static constexpr int kThreads = (kComputeWarps + (kMovesRegisters ? 4 : 1)) * kWarpSize;
+  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 40 : 32;
   // Each quarter of a multiprocessor has 512 registers a lane to share out among its warps.
   static constexpr int kRegistersAtLaunch = 512 / ceil_div(kThreads / kWarpSize * kBlocksPerSm, 4) / 8 * 8;
   static constexpr int kComputeRegisters =
       kMovesRegisters ? (kRegistersAtLaunch * (kWarpgroups + 1) - kLoaderRegisters) / kWarpgroups / 8 * 8
                       : kRegistersAtLaunch;
 
-  template <class Load, class Compute, class Help = void*>
-  static ENCFUSE_DEVICE void run(Load load, Compute compute, Help help = {}) {
+  template <class Load, class Compute>
+  static ENCFUSE_DEVICE void run(Load load, Compute compute) {
     const int warp = warp_index();
     if (warp >= kComputeWarps) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-      if (warp == kComputeWarps) {
-        load();
-      } else if constexpr (kHasHelpers) {
-        help(warp - kComputeWarps - 1);
-      }
+      if (warp == kComputeWarps) load();
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kComputeRegisters>();
       compute(warp);

@@ -5,7 +5,7 @@
 
 #include <cute/arch/mma_sm80.hpp>
 
-#include "accumulator.cuh"
+#include "pieces.cuh"
 
 namespace encfuse {
 
@@ -20,40 +20,8 @@ ENCFUSE_DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" 
 
 namespace warp_mma {
 
-ENCFUSE_DEVICE uint32_t round_to_tf32(float x) {
-  uint32_t rounded;
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
-  return rounded;
-}
-
-// fp32 is cut into two pieces of 11 bits, and three TF32 products stand for one. TF32 has fp32's exponent, so
-// nothing needs scaling. The high piece is kept finite: an infinity goes into the low one, where it meets
-// only the other operand's high piece and keeps its sign.
 template <class Operand>
 constexpr bool kHasPieces = std::is_same_v<Operand, f32>;
-
-struct Pieces {
-  Fragment high, low;
-
-  static ENCFUSE_DEVICE Pieces of(const Fragment& whole) {
-    constexpr float kLargest = 0x1.ffcp127f;
-    Pieces pieces;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float finite;
-      asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(finite) : "f"(whole[i]), "f"(kLargest));
-#if defined(INT_ROUND)
-      pieces.high.words[i] = __float_as_uint(finite) + 0x1000 & 0xffffe000;
-#elif defined(VELT)
-      pieces.high.words[i] = __float_as_uint(fmaf(whole[i], -8192.0f, fmaf(whole[i], 8192.0f, whole[i])));
-#else
-      pieces.high.words[i] = round_to_tf32(finite);
-#endif
-      pieces.low.words[i] = __float_as_uint(whole[i] - pieces.high[i]);
-    }
-    return pieces;
-  }
-};
 
 // 16 x 16 of an operand: one fragment of 16-bit elements, or two of 32-bit ones.
 template <class Operand>
@@ -69,7 +37,7 @@ struct Square {
     for (int i = 0; i < kFragments; ++i) {
       square.parts[i].high = fragment(i);
       if constexpr (kHasPieces<Operand>) {
-        square.parts[i] = Pieces::of(square.parts[i].high);
+        square.parts[i] = Pieces::of(square.parts[i].high.words);
       } else if constexpr (sizeof(T) == 4 && !kIsRounded) {
 #pragma unroll
         for (uint32_t& word : square.parts[i].high.words) word = round_to_tf32(__uint_as_float(word));
@@ -139,7 +107,6 @@ ENCFUSE_DEVICE void multiply(Accumulator<kColumns>& sums, int column, const Squa
       }
     };
     if constexpr (kHasPieces<Operand>) {
-      // The tensor cores truncate as they accumulate, so these start from zero, small terms first.
       float fresh[4] = {};
       issue(fresh, &Pieces::low, &Pieces::high);
       issue(fresh, &Pieces::high, &Pieces::low);

@@ -50,8 +50,8 @@ def has_kernels(device: torch.device) -> bool:
     if torch.cuda.get_device_capability(device) != (9, 0):
         name = torch.cuda.get_device_name(device)
         reason = f"its kernels need a Hopper GPU (H100, H200), and {device} is a {name}"
-    elif build.find_nvcc() is None:
-        reason = "nvcc was not found; install the CUDA toolkit, or `pip install 'cuda-toolkit[nvcc,cccl]'`"
+    elif missing := build.missing_compiler():
+        reason = missing
     else:
         return True
     warnings.warn(f"encfuse falls back to PyTorch's kernels: {reason}.", stacklevel=1)

@@ -23,6 +23,10 @@ class RowNorm(ctypes.Structure):
     _fields_ = (("weight", Pointer), ("bias", Pointer), ("epsilon", Float))
 
 
+class Matrix(ctypes.Structure):
+    _fields_ = (("start", Pointer), ("stride", Long), ("ceilings", Pointer))
+
+
 class Divisor(ctypes.Structure):
     _fields_ = (("value", ctypes.c_uint32), ("multiplier", ctypes.c_uint32), ("shift", ctypes.c_uint32))
 

@@ -96,9 +96,8 @@ def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
     first = arguments[0] if isinstance(arguments[0], Tensor) else next(op(*arguments).tensors())
     if not driver.has_kernels(first.device):
         return _on_any_device(op, *arguments)
-    return (
-        _launch(op, *arguments) if lookahead.is_active() else cast(R, recording.call(_launch, op, *arguments))
-    )
+    result: R = _launch(op, *arguments) if lookahead.is_active() else recording.call(_launch, op, *arguments)
+    return result
 
 
 def _fake(op: type[Op[R]], *arguments: Any) -> R:

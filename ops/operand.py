@@ -13,13 +13,11 @@ class Operand(enum.Enum):
     F16 = "f16"
     BF16 = "bf16"
     TF32 = "tf32"
-    F32 = "f32"  # as three narrower products: see csrc/halves.cuh and csrc/warp_mma.cuh
+    F32 = "f32"  # as three narrower products: see csrc/pieces.cuh
 
     def __init__(self, c_type: str) -> None:
         self.element_bytes = 2 if c_type.endswith("16") else 4
         self.panel_columns = PANEL_ROW_BYTES // self.element_bytes
-        self.is_halved = c_type == "f32"
-        self.stage_depth = self.panel_columns * (1 + self.is_halved)
 
     def __str__(self) -> str:
         return self.value

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import checks, driver, lookahead, rows, tiles
+from encfuse.ops import checks, driver, halve, lookahead, rows, tiles
 from encfuse.ops.kernel import (
     Bounds,
     Divisor,
     Float,
     Int,
     Kernel,
-    Long,
+    Matrix,
     Pointer,
     TensorMap,
     divisor,
@@ -29,7 +29,7 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
-_LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
+
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -43,10 +43,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class _Prefetch(ctypes.Structure):
     _fields_ = (("start", Pointer), ("bytes", Int), ("bytes_per_block", Int))
-
-
-class _Matrix(ctypes.Structure):
-    _fields_ = (("start", Pointer), ("stride", Long))
 
 
 _Params = parameters(
@@ -73,8 +69,8 @@ _Params = parameters(
     sin=Pointer,
     head_epsilon=Float,
     depth=Int,
-    plain_inputs=_Matrix * MAX_PRODUCTS,
-    plain_weights=_Matrix * MAX_PRODUCTS,
+    plain_inputs=Matrix * MAX_PRODUCTS,
+    plain_weights=Matrix * MAX_PRODUCTS,
 )
 
 
@@ -158,7 +154,7 @@ class Product:
         is_plain = self.activation == "none" and self.combine in ("nothing", "add") and not self.is_clipped
         if not is_plain or self.shape.products > 1 or self.shape.columns > rows.MAX_WIDTH:
             return None
-        return 0.0 if self.norm else _LAUNCH_CYCLES
+        return 0.0 if self.norm else tiles.LAUNCH_CYCLES
 
     def plan(self) -> tiles.Plan:
         return tiles.choose(self.shape, driver.multiprocessors(self.device), self._split_cycles())
@@ -191,6 +187,8 @@ class Product:
         else:
             forms = [(self.plan().tiling, self.plan().splits > 1)] if self.shape.rows else []
         needed = {self._kernel(tiling, split) for tiling, split in forms}
+        if any(tiles.is_halved(tiling, self.shape) for tiling, _ in forms):
+            needed.add(halve.kernel(self.shape.depth))
         if any(split for _, split in forms):
             needed |= rows.split_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
         if self.norm and not all(split for _, split in forms):
@@ -218,12 +216,16 @@ class Product:
         if split:
             sums = [driver.scratch(outputs[0], (plan.splits, shape.rows, shape.columns), torch.float32)]
 
+        count, loaded = len(inputs), [*inputs, *weights]
+        plain = list(map(halve.describe, loaded))
+        if tiles.is_halved(plan.tiling, shape):
+            loaded, ceilings = halve.launch(loaded)
+            plain = list(map(halve.describe, [*inputs, *weights], ceilings))
+
+        weight_rows = plan.tiling.columns // (1 + shape.gated)
         params = _Params(
-            inputs=tuple(driver.panel_map(input, plan.tile_rows, shape.operand) for input in inputs),
-            weights=tuple(
-                driver.panel_map(weight, plan.tiling.columns // (1 + shape.gated), shape.operand)
-                for weight in weights
-            ),
+            inputs=tuple(driver.panel_map(x, plan.tile_rows, shape.operand) for x in loaded[:count]),
+            weights=tuple(driver.panel_map(x, weight_rows, shape.operand) for x in loaded[count:]),
             biases=tuple(map(driver.address, biases)),
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
@@ -233,7 +235,7 @@ class Product:
             ),
             rows=shape.rows,
             columns=shape.columns,
-            panels=ceil_div(shape.depth, shape.operand.stage_depth),
+            panels=plan.panels,
             column_tiles=divisor(plan.column_tiles),
             products=divisor(shape.products),
             splits=divisor(plan.splits),
@@ -241,10 +243,10 @@ class Product:
             tiles=plan.tiles,
             panels_per_split=plan.panels_per_split,
             stages=plan.stages,
-            weights_are_ready=lookahead.are_ready(*weights, *biases),
+            weights_are_ready=lookahead.are_ready(*loaded[count:], *biases),
             depth=shape.depth,
-            plain_inputs=tuple((x.data_ptr(), x.stride(0)) for x in inputs),
-            plain_weights=tuple((x.data_ptr(), x.stride(0)) for x in weights),
+            plain_inputs=tuple(plain[:count]),
+            plain_weights=tuple(plain[count:]),
             **epilogue_fields,
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)

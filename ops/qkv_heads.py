@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import bounds, checks, driver, product, rows
+from encfuse.ops import bounds, checks, driver, halve, product, rows
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.layout import dense
 from encfuse.ops.op import Op, register
@@ -53,6 +53,7 @@ class QkvHeads(Op[list[Tensor]]):
 
     def check_kernel(self) -> None:
         product.check_kernel(self.inputs[0], self.weights[0])
+        checks.kernel_width("the width of `inputs[0]`", self.inputs[0].shape[-1], halve.MAX_DEPTH)
         checks.kernel_width(
             "the head size of `cos`",
             self.cos.shape[-1],

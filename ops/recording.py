@@ -1,6 +1,6 @@
 """Repeat a direct call's launches on other memory.
 
-Checking a call, choosing its tiles and filling in its parameters takes five times as long as launching it. All of
+Checking a call, choosing its tiles and filling in its parameters takes far longer than launching it. All of
 that depends only on shapes, so it is done once, and later calls change just the addresses.
 """
 
@@ -60,19 +60,19 @@ class Recording:
     def __init__(
         self, inputs: Sequence[Tensor], outputs: Any, journal: Sequence[Tensor | driver.Launch]
     ) -> None:
-        """Raises KeyError if a launch used memory that was not given or declared, such as a copy of an input."""
+        """Raises KeyError if a launch used undeclared memory, such as a copy of an input."""
         self._structure = None if isinstance(outputs, Tensor) else type(outputs)
         made = list(outputs) if self._structure else [outputs]
         self._output_count = len(made)
         tensors = [*inputs, *made]
         self._setters: list[list[Callable[[int], Any]]] = [[] for _ in tensors]
-        self._launches = []
+        self._launches: list[driver.Launch] = []
         for entry in journal:
             if isinstance(entry, Tensor):
                 tensors.append(entry)
                 self._setters.append([])
                 continue
-            kernel, params, *rest = entry
+            params = entry[1]
             room = ctypes.create_string_buffer(ctypes.sizeof(params) + _MAP_ALIGNMENT)
             own = type(params).from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
             ctypes.memmove(ctypes.addressof(own), ctypes.addressof(params), ctypes.sizeof(params))
@@ -82,7 +82,7 @@ class Recording:
             for offset, is_map in _address_fields(type(params)):
                 if address := Pointer.from_buffer(own, offset).value:
                     known[address].append(_setter(ctypes.addressof(own) + offset, is_map))
-            self._launches.append((kernel, own, *rest))
+            self._launches.append((entry[0], own, *entry[2:]))
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in tensors[len(inputs) :]]
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._on_device = driver.OnDevice(inputs[0].get_device())

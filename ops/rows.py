@@ -106,16 +106,19 @@ class Norm:
 NO_NORM = Norm(None, None, 0.0)
 
 
+def spread(vectors: int, wanted_per_thread: int) -> tuple[int, int, int]:
+    """A row's threads, the vectors that each holds, and the rows of a block."""
+    threads = min(1 << (ceil_div(vectors, wanted_per_thread) - 1).bit_length(), 256)
+    return threads, ceil_div(vectors, threads), max(_BLOCK_THREADS // threads, 1)
+
+
 @functools.cache
 def _specialise(
     types: tuple[torch.dtype, ...], width: int, few_rows: bool, source: str
 ) -> tuple[Kernel, int]:
     """Return the kernel and its rows per block. Few rows are bound by latency, so they spread further."""
-    vectors = width // 8
-    wanted = ceil_div(vectors, 1 if few_rows else 8 // types[0].itemsize)
-    row_threads = min(1 << (wanted - 1).bit_length(), 256)
-    type_name = instance("LayerNorm", *types, row_threads, ceil_div(vectors, row_threads), source)
-    return Kernel("layer_norm.cuh", type_name, _Params), max(_BLOCK_THREADS // row_threads, 1)
+    *sizes, rows_per_block = spread(width // 8, 1 if few_rows else 8 // types[0].itemsize)
+    return Kernel("layer_norm.cuh", instance("LayerNorm", *types, *sizes, source), _Params), rows_per_block
 
 
 def _kernels(dtype: torch.dtype, norm: Norm | None, rows: int, width: int, source: str) -> set[Kernel]:

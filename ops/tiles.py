@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from encfuse.ops import halve
 from encfuse.ops.driver import BARRIER_BYTES, EXCLUSIVE_SHARED_BYTES, MAX_SHARED_BYTES, MAX_STAGES
 from encfuse.ops.layout import ceil_div, round_up
 from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
@@ -14,7 +15,9 @@ _POWER_BOUND_FLOPS = 10e9
 _WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its predecessor's has gone
 _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
 
-_CUT_AND_ADD_CYCLES = 500  # for each panel of fp32, between a warpgroup's products
+LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
+_HALVING_CYCLES = 0.005  # for each element of an fp32 operand
+_CUTTING_CYCLES = 100  # for each panel of fp32 pieces, beyond its products
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Tiling:
     teams: int
     cluster_size: int
     blocks_per_sm: int
+    depth_teams: int = 1
 
 
 MANY_ROWS = (
@@ -42,11 +46,9 @@ FEW_ROWS = (
 )
 
 
-# fp32 keeps two sets of sums, and is slow enough to need no cluster.
-FOR_HALVES = (
-    *(Tiling(128, columns, 2, 1, 1, 1) for columns in (24, 48, 64, 96, 128)),
-    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (24, 32, 48)),
-)
+# With many rows, fp32 operands are halved beforehand. With few, they are cut into pieces on chip.
+HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
+IN_PIECES = tuple(Tiling(64, columns, 1, 1, 1, 1, depth_teams=3) for columns in (32, 48, 64))
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Plan:
     tile_rows: int
     column_tiles: int
     splits: int
+    panels: int
     panels_per_split: int
     tiles: int
     blocks: int
@@ -73,12 +76,22 @@ class Plan:
     shared_bytes: int
 
 
+def _takes_all(tiling: Tiling) -> bool:
+    return tiling.blocks_per_sm == tiling.depth_teams == 1
+
+
+def is_halved(tiling: Tiling, shape: Shape) -> bool:
+    return shape.operand is Operand.F32 and tiling.depth_teams == 1
+
+
 def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -> Plan:
     row_tiles = round_up(ceil_div(shape.rows, tiling.rows), tiling.cluster_size)
     column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads.
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
-    panels = ceil_div(shape.depth, shape.operand.stage_depth)
+    panels = ceil_div(
+        shape.depth, halve.STAGE_DEPTH if is_halved(tiling, shape) else shape.operand.panel_columns
+    )
     panels_per_split = ceil_div(panels, splits)
     splits = ceil_div(panels, panels_per_split)
     tiles = row_tiles * column_tiles * shape.products * splits
@@ -88,17 +101,18 @@ def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -
     fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * max(
         staging_row_bytes, PANEL_ROW_BYTES
     )
-    stage_bytes = (tile_rows + tiling.columns) * PANEL_ROW_BYTES
-    if shape.operand.is_halved:
-        stage_bytes = 2 * stage_bytes + round_up(8 * tiling.columns, 1024)
-    room = (
-        (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
-    ) // stage_bytes
-    stages = min(room, panels_per_split * ceil_div(tiles, blocks), MAX_STAGES)
-    stages = max(stages, 2)  # a stage is released only once the next has been started
+    fixed_bytes += (tiling.depth_teams - 1) * tiling.rows * tiling.columns * 4
+    weight_panels = 2 if shape.operand is Operand.F32 else 1
+    stage_bytes = (
+        (1 + is_halved(tiling, shape)) * tile_rows + weight_panels * tiling.columns
+    ) * PANEL_ROW_BYTES
+    room = ((MAX_SHARED_BYTES if _takes_all(tiling) else _FEW_ROWS_SHARED_BYTES) - fixed_bytes) // stage_bytes
+    # Depth teams have as many slots each. A stage is released only once the next has been started.
+    most = min(room, MAX_STAGES) // tiling.depth_teams * tiling.depth_teams
+    stages = max(min(most, round_up(panels_per_split * ceil_div(tiles, blocks), tiling.depth_teams)), 2)
     shared_bytes = max(stages * stage_bytes + fixed_bytes, EXCLUSIVE_SHARED_BYTES)
     return Plan(
-        tiling, tile_rows, column_tiles, splits, panels_per_split, tiles, blocks, stages, shared_bytes
+        tiling, tile_rows, column_tiles, splits, panels, panels_per_split, tiles, blocks, stages, shared_bytes
     )
 
 
@@ -110,9 +124,13 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     own_rows = plan.tile_rows + tiling.columns
     shared_rows = (plan.tile_rows + tiling.columns / tiling.cluster_size) * plan.blocks / multiprocessors
     panel = max(tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), own_rows + shared_rows)
-    if shape.operand.is_halved:
-        products = 3 * max(2 * tiling.columns, 64)
-        panel = max(tiling.team_warpgroups * products, products + _CUT_AND_ADD_CYCLES, own_rows + shared_rows)
+    preparation = 0.0
+    if is_halved(tiling, shape):
+        panel, shared_rows = 3 * panel, 2 * shared_rows
+        elements = (shape.rows + shape.columns * (shape.products + shape.gated)) * shape.depth
+        preparation = LAUNCH_CYCLES + _HALVING_CYCLES * elements
+    elif tiling.depth_teams > 1:
+        panel = _CUTTING_CYCLES + 6 * tiling.columns
     if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
@@ -120,15 +138,18 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
         waves = math.ceil(waves)
     epilogues = (1 if tiling.teams == 2 else waves) * 0.1 * plan.tile_rows * tiling.columns
     partial_sums = 0.4 * plan.splits * shape.rows * shape.columns / multiprocessors if plan.splits > 1 else 0
-    start = 0 if tiling.blocks_per_sm > 1 else _WHOLE_MULTIPROCESSOR_CYCLES
-    return start + waves * plan.panels_per_split * panel + epilogues + partial_sums
+    start = _WHOLE_MULTIPROCESSOR_CYCLES if _takes_all(tiling) else 0
+    return preparation + start + waves * plan.panels_per_split * panel + epilogues + partial_sums
 
 
 def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.head_size:
-        teams = (2, 1, 1) if shape.operand.is_halved else (1, 2, 2)
-        return (Tiling(128, 2 * shape.head_size, *teams, 1),)
-    tilings = FOR_HALVES if shape.operand.is_halved else MANY_ROWS + FEW_ROWS
+        if shape.operand is not Operand.F32:
+            return (Tiling(128, 2 * shape.head_size, 1, 2, 2, 1),)
+        warpgroups = 2 if shape.head_size <= 72 else 1  # as many as leave room for two stages
+        return (Tiling(64 * warpgroups, 2 * shape.head_size, warpgroups, 1, 2, 1),)
+    in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
+    tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)
 
 

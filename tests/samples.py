@@ -388,9 +388,3 @@ def assert_matches_reference(call):
         assert ours <= ERROR_RATIO * plain < 0.5
 
 
-if __name__ == "__main__":
-    for name in ALL:
-        call = sample(name, "cuda")
-        call.overload(*arguments(call))
-    torch.cuda.synchronize()
-    print(f"ran {len(ALL)} calls")

@@ -42,7 +42,7 @@ def test_kernel_matches_reference(name, nan_filled, launched):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "tiling"),
-    [(F16, x) for x in tiles.MANY_ROWS + tiles.FEW_ROWS] + [(F32, x) for x in tiles.FOR_HALVES],
+    [(F16, x) for x in tiles.MANY_ROWS + tiles.FEW_ROWS] + [(F32, x) for x in tiles.HALVED + tiles.IN_PIECES],
     ids=str,
 )
 def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):

@@ -1,0 +1,141 @@
+// The arithmetic of a matrix product's stages in fp32: three narrower products each, as pieces.cuh explains.
+#pragma once
+
+#include "halve.cuh"
+#include "pieces.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
+
+namespace encfuse {
+
+// `multiply(is_left_low, is_right_low, step, accumulate)` issues one product.
+template <class Multiply>
+ENCFUSE_DEVICE void issue_three_products(Multiply multiply) {
+  wgmma::begin();
+#pragma unroll
+  for (int i = 0; i < 3 * kPanelSteps; ++i)
+    multiply(i / kPanelSteps == 0, i / kPanelSteps == 1, i % kPanelSteps, i > 0);
+  wgmma::commit();
+}
+
+// For few rows, where a pass of its own over the weight would take longer than the product. A warpgroup cuts
+// the input in its registers, and the weight in place; the weight's low pieces go into the panel after it.
+template <int kColumns>
+ENCFUSE_DEVICE void multiply_pieces(Accumulator<kColumns>& fresh, const uint8_t* input, int input_rows,
+                                    uint8_t* weight, int warp) {
+  constexpr int kWeightBytes = kColumns * kPanelRowBytes, kWarpgroupThreads = 4 * kWarpSize;
+  static_assert(kWeightBytes % (16 * kWarpgroupThreads) == 0);
+  uint8_t* own = weight + threadIdx.x % kWarpgroupThreads * 16;
+  Packet<f32> packets[kWeightBytes / 16 / kWarpgroupThreads];
+  Fragment whole[kPanelSteps];
+#pragma unroll
+  for (int i = 0; i < kColumns / 16; ++i) packets[i] = Packet<f32>::load(own + i * 16 * kWarpgroupThreads);
+  const int row = min(warp % 4 * kWarpRows + lane_index() % 16, input_rows - 1);
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step)
+    whole[step] = Fragment::load(input + swizzled(row, 2 * step + lane_index() / 16));
+#pragma unroll
+  for (int i = 0; i < kColumns / 16; ++i) {
+    const auto [high, low] = Pieces::of(packets[i].words);
+    high.store(own + i * 16 * kWarpgroupThreads), low.store(own + i * 16 * kWarpgroupThreads + kWeightBytes);
+  }
+  Pieces left[kPanelSteps];
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    left[step] = Pieces::of(whole[step].words);
+    left[step].high.pin(), left[step].low.pin();
+  }
+  fence_async_proxy();
+  cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 1 + warp / 4);
+  issue_three_products([&](bool is_left_low, bool is_right_low, int step, bool accumulate) {
+    const Panel right = Panel::at(weight).down(is_right_low * kColumns).at_step(step);
+    wgmma::times_transposed<tf32>(fresh, is_left_low ? left[step].low : left[step].high, right, accumulate);
+  });
+}
+
+// For many rows, which halve.cuh has prepared. Each operand's low halves are `*_rows` below its high ones.
+template <int kColumns>
+ENCFUSE_DEVICE void multiply_halves(Accumulator<kColumns>& fresh, Panel input, int input_rows, Panel weight) {
+  issue_three_products([&](bool is_left_low, bool is_right_low, int step, bool accumulate) {
+    wgmma::times_transposed<f16>(fresh, input.down(is_left_low * input_rows).at_step(step),
+                                 weight.down(is_right_low * kColumns).at_step(step), accumulate);
+  });
+}
+
+// A warp's operands in global memory. Rows and columns past the end stand for the last.
+template <int kColumns, int kWeights>
+struct PlainOperands {
+  static constexpr int kWeightColumns = kColumns / kWeights;
+  static constexpr unsigned kAllBlocks = (1 << ceil_div(kColumns, 16)) - 1;
+  const Matrix& input;
+  const Matrix* weights;
+  int first_row, rows, first_column, columns;
+
+  ENCFUSE_DEVICE int row(int own) const { return min(first_row + own, rows - 1); }
+
+  // Adds the scaled `totals` to `sums`. Returns a bit for each 16 columns in which a result is in doubt.
+  //
+  // A number below 2^-17 of its row's ceiling has lost bits, which outweigh fp32's rounding only in a result
+  // whose terms are all that small. A total is also small by chance, but not together with its `last` stage.
+  ENCFUSE_DEVICE unsigned unscale(const Accumulator<kColumns>& totals, const Accumulator<kColumns>& last,
+                                  int stages, Accumulator<kColumns>& sums) const {
+    constexpr float kUnscale = 1.0f / (1 << 2 * kLog2ScaledCeiling);
+    const float small = 0x1p14f * sqrtf(stages);
+    const float units[] = {input.ceilings[row(sums.row(0))] * kUnscale,
+                           input.ceilings[row(sums.row(2))] * kUnscale};
+    unsigned doubtful = 0;
+#pragma unroll
+    for (int first = 0; first < sums.kSize; first += 4) {
+      const int which = 2 * first / kWeightColumns,
+                column = first_column + sums.column(first) - which * kWeightColumns;
+      const auto ceilings = Vector<f32, 2>::load(weights[which].ceilings + min(column, columns - 2));
+#pragma unroll
+      for (int i = first; i < first + 4; ++i) {
+        sums[i] = fmaf(totals[i] * units[sums.half(i)], ceilings[i % 2], sums[i]);
+        const bool has_terms = units[sums.half(i)] > 0.0f & ceilings[i % 2] > 0.0f;
+        const bool is_small = has_terms & fabsf(totals[i]) < small & fabsf(last[i]) < small;
+        const bool is_inside = first_row + sums.row(i) < rows & column < columns;
+        if (is_inside & (is_small | !isfinite(sums[i]))) doubtful |= 1 << i / 8;
+      }
+    }
+    return __reduce_or_sync(kAllLanes, doubtful);
+  }
+
+  // 16 columns of results in plain fp32.
+  ENCFUSE_DEVICE Accumulator<16> multiply(int block, int first_depth, int end_depth) const {
+    Accumulator<16> sums{};
+    const int which = kWeights > 1 && 16 * block >= kWeightColumns;
+    const Matrix weight = weights[which];
+#pragma unroll 1
+    for (int depth = first_depth; depth < end_depth; depth += 8) {
+#pragma unroll
+      for (int i = 0; i < sums.kSize; ++i) {
+        const int column =
+            min(first_column + 16 * block + sums.column(i) - which * kWeightColumns, columns - 1);
+        const auto x = Vector<f32>::load(input.start + row(sums.row(i)) * input.stride + depth),
+                   w = Vector<f32>::load(weight.start + column * weight.stride + depth);
+        float part = 0.0f;
+#pragma unroll
+        for (int k = 0; k < 8; ++k) part = fmaf(x[k], w[k], part);
+        sums[i] += part;
+      }
+    }
+    return sums;
+  }
+
+  // Puts `starts` plus the plain product into each of `blocks` of `sums`.
+  ENCFUSE_DEVICE void redo(unsigned blocks, int first_depth, int end_depth,
+                           const Accumulator<kColumns>& starts, Accumulator<kColumns>& sums) const {
+#pragma unroll 1
+    for (; blocks; blocks &= blocks - 1) {
+      const int block = __ffs(blocks) - 1;
+      const Accumulator<16> plain = multiply(block, first_depth, end_depth);
+#pragma unroll
+      for (int i = 0; i < sums.kSize; ++i) {
+        if (i / 8 == block) sums[i] = starts[i] + plain[i % 8];
+      }
+    }
+  }
+};
+
+}  // namespace encfuse
