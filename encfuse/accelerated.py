@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from encfuse import backend, hooks, towers
 from encfuse.options import Options
 from encfuse.passes.nodes import tensors_in
+from encfuse.resizing import Resizing
 from encfuse.tracing import Policy, compiled_caller
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ def _batch_and_length(tensor: Tensor) -> Sequence[int]:
 
 def policy_for(tower: nn.Module) -> Policy:
     policy = Policy(_batch_and_length, prepare=hooks.install_for_outputs)
-    if towers.has_windows(tower):  # Dynamo takes minutes over windows of a symbolic image
+    if towers.window_of(tower):  # Dynamo takes minutes over windows of a symbolic image
         return policy
     return dataclasses.replace(policy, generalises=True, limit=_MOST_COMPILES)
 
@@ -53,18 +54,20 @@ class _Accelerated:
         self._warn = warn
         self._policy = policy_for(module)
         self._next_hook = RemovableHandle.next_id
-        self._start_afresh()
+        self._start_afresh(module)
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, module: nn.Module) -> None:
         compile_graph = functools.partial(backend.compile_graph, options=self.options)
         self._compiled = compiled_caller(compile_graph, self._policy)
+        if towers.window_of(module) and not hooks.any_since(module, 0):  # a hook would see the checks
+            self._compiled = Resizing(module, self._compiled, compile_graph, self._policy)
 
     def _look_for_new_hooks(self, module: nn.Module) -> None:
         """Dynamo's guards on hooks cost a tenth of a small call, so only a tower that gains one has them."""
         first, self._next_hook = self._next_hook, RemovableHandle.next_id
         if not self._policy.guards_hooks and hooks.any_since(module, first):
             self._policy = dataclasses.replace(self._policy, guards_hooks=True)
-            self._start_afresh()
+            self._start_afresh(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()

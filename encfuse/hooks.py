@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from encfuse.towers import is_backbone
+
 _CAPTURING = "transformers.utils.output_capturing"
 _OUTPUT_FLAGS = ("output_hidden_states", "output_attentions")
 
@@ -18,8 +20,8 @@ def _captures(function: Any) -> bool:
 
 def install_for_outputs(tower: nn.Module, _args: Any, kwargs: Mapping[str, Any]) -> None:
     """transformers would do it in the first call, under a lock. That splits the graph, and wastes it."""
-    config, is_backbone = getattr(tower, "config", None), hasattr(tower, "stage_names")
-    if is_backbone or any(kwargs.get(flag, getattr(config, flag, False)) for flag in _OUTPUT_FLAGS):
+    config = getattr(tower, "config", None)
+    if is_backbone(tower) or any(kwargs.get(flag, getattr(config, flag, False)) for flag in _OUTPUT_FLAGS):
         for module in tower.modules():
             if _captures(inspect.unwrap(type(module).forward, stop=_captures)):
                 sys.modules[_CAPTURING].maybe_install_capturing_hooks(module)

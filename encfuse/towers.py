@@ -9,7 +9,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _EMBEDDINGS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -121,5 +122,12 @@ def find(holder: Any) -> list[list[nn.Module]]:
     return list({id(tower[0]): tower for tower in map(_cut, chains) if tower}.values())
 
 
-def has_windows(tower: nn.Module) -> bool:
-    return any("window_size" in vars(module) for module in tower.modules())
+def window_of(tower: nn.Module) -> int:
+    """The longest side of its attention windows, or 0 if it has none."""
+    sizes = tree_leaves([vars(module).get("window_size") for module in tower.modules()])
+    return max((int(size) for size in sizes if isinstance(size, int | Tensor)), default=0)
+
+
+def is_backbone(tower: nn.Module) -> bool:
+    """One of transformers', which hand their stages' maps to a detector or a segmenter."""
+    return hasattr(tower, "stage_names")

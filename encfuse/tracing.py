@@ -20,6 +20,9 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizeContext
 from torch._dynamo.variables import builder
 
+Caller = Callable[[Any, Any, Any], Any]
+"""A function of a model, its arguments and its keyword arguments, which calls the model."""
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -79,11 +82,10 @@ class _Callback:
             yield
 
 
-def compiled_caller(backend: Callable[..., Any], policy: Policy) -> Callable[[Any, Any, Any], Any]:
-    """A function of a model, its arguments and its keyword arguments, which calls it through the backend."""
+def compiled_caller(backend: Callable[..., Any], policy: Policy) -> Caller:
     call = types.FunctionType(_call.__code__.replace(), globals())
     context = torch._dynamo.optimize(backend)
     if isinstance(context, OptimizeContext):  # it is not under TORCHDYNAMO_DISABLE
         context.callback = _Callback(context.callback, call.__code__, policy)
-    compiled: Callable[[Any, Any, Any], Any] = context(call)
+    compiled: Caller = context(call)
     return compiled
