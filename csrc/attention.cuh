@@ -43,6 +43,9 @@ struct Attention {
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
   static constexpr bool kHasKeyMask = !std::is_void_v<KeyMask>, kHasBias = !std::is_void_v<Bias>;
 
+  // wgmma cannot transpose 32-bit values, so with those each warp multiplies on its own.
+  static constexpr bool kWarpsWorkAlone = sizeof(T) == 4;
+
   // Channels past the head size are zeros that the copy engine makes up.
   static constexpr int kChannels = round_up(kHeadSize, kStepDepth);
   static constexpr int kPanels = ceil_div(kChannels, kPanelColumns<T>);
@@ -195,8 +198,6 @@ struct Attention {
       }
     }
 
-    // wgmma cannot transpose 32-bit values, so with those each warp multiplies on its own.
-    static constexpr bool kWarpsWorkAlone = sizeof(T) == 4;
     using Square = warp_mma::Square<Operand>;
 
     template <int kPanelBytes>
@@ -217,7 +218,7 @@ struct Attention {
       Accumulator<kKeys> scores;
       if constexpr (kWarpsWorkAlone) {
         scores = {};
-#pragma unroll
+#pragma unroll 1
         for (int channel = 0; channel < kChannels; channel += kStepDepth) {
           const Square own = Square::load(Queries{queries}, (warp_row - tile_row) & 0x30, channel);
           warp_mma::times_transposed(scores, own, Keys{stage.keys}, channel);
@@ -296,7 +297,7 @@ struct Attention {
     // Adds the other warpgroups' shares of the keys to the first's.
     ENCFUSE_DEVICE void merge(Partial* partials, int warp) {
       constexpr int kQuads = kChannels / 8;
-      const int thread = threadIdx.x % (4 * kWarpSize);
+      const int thread = (warp_row - tile_row) / kWarpRows * kWarpSize + lane_index();
       auto& [_, maxima, sums] = softmax;
       if (warp >= 4) {
         Partial& mine = partials[warp / 4 - 1];
@@ -371,12 +372,16 @@ struct Attention {
   };
 
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
-    const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
+    const int warpgroup = warp / 4;
     Cursor cursor{p.stages}, query_cursor{kQuerySlots};
     int next_tile = warpgroup;  // counted from the first tile of the current item
     let_successor_start();
 
     for_each_item(p, [&](const Item& item) {
+      // Where warps work alone, those with the most to do are spread over the multiprocessor's four quarters.
+      const int turn = !kWarpsWorkAlone ? 0 : kSplitsKeys ? warpgroup : item.batch + item.head;
+      const int warp_row = (warp + turn) % 4 * kWarpRows;
+
       // Every warpgroup visits every stage, even of an item it has no tile of, so none can lose a lap.
       auto for_each_block = [&](bool last_visit, auto visit) {
         Cursor at = cursor;

@@ -33,8 +33,7 @@ struct Linear {
   static constexpr bool kInPieces = kIsCut && Tiles::kDepthTeams > 1, kIsHalved = kIsCut && !kInPieces;
   static_assert(!kIsCut || (Tiles::kSlabs == 1 && Tiles::kTeams == 1));
   static constexpr int kStagePanels = kIsHalved ? 2 : 1, kStageDepth = kStagePanels * kPanelColumns<T>;
-  using Block = Roles<Tiles::kTeams * Tiles::kDepthTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm,
-                      Tiles::kBlocksPerSm == 1 && !kInPieces>;
+  using Block = Roles<Tiles::kTeams * Tiles::kDepthTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
   static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
@@ -173,13 +172,13 @@ struct Linear {
 
   // Cutting takes a warpgroup longer than multiplying, so several work on one tile, each in its own slots.
   // The first ends with all the sums.
-  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor& cursor, int panels, int warp,
+  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor own, int panels, int warp,
                                         Slab& sums) {
     const int team = warp / 4;
     if (team > 0) sums = {};
     Slab fresh;
-    Cursor own = cursor;
-    const int first = (team + Tiles::kDepthTeams - cursor.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
+
+    const int first = (team + Tiles::kDepthTeams - own.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
     own.step(first);
 #pragma unroll 1
     for (int panel = first; panel < panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
@@ -218,13 +217,9 @@ struct Linear {
       const Panel stage = Panel::at(shared.stage(p, cursor.slot));
       Handoff& handoff = shared.handoffs[cursor.slot];
       handoff.wait_until_full(cursor);
-#ifdef TURNS
-      cutlass::arch::NamedBarrier::sync(256, warpgroup_row / 64);
-#endif
+
       multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
-#ifdef TURNS
-      cutlass::arch::NamedBarrier::arrive(256, 1 - warpgroup_row / 64);
-#endif
+
       cursor.advance();
       wgmma::wait();
       fresh.pin();
@@ -235,7 +230,7 @@ struct Linear {
 
   template <class WarpEpilogue>
   static ENCFUSE_DEVICE void multiply_fp32(const Params& p, Shared& shared, Cursor& cursor,
-                                           const LinearTile& t, int warp, const WarpEpilogue& epilogue,
+                                           const LinearTile& t, int warp, WarpEpilogue& epilogue,
                                            Sums& sums) {
     const PlainOperands<Tiles::kColumns, kWeightsInTile> plain{p.plain_inputs[t.product],
                                                                p.plain_weights + t.product,
@@ -247,14 +242,15 @@ struct Linear {
     if constexpr (kInPieces) {
       add_pieces(p, shared, cursor, t.panels, warp, sums[0]);
       if (warp >= 4) return;
+      epilogue.start();  // there were no registers for it before
+      doubtful = plain.all_unless_finite(sums[0]);
     } else {
       Slab totals{}, last;
       add_halves(p, shared, cursor, t.panels, warp / 4 * kWarpgroupRows, totals, last);
       epilogue.load_bias(sums);
       doubtful = plain.unscale(totals, last, t.panels, sums[0]);
     }
-    // Over so few terms, plain fp32 is the more exact.
-    if (p.depth < 64) doubtful = plain.kAllBlocks;
+    if (p.is_plain) doubtful = plain.kAllBlocks;
     if (doubtful) {
       Sums starts;
       epilogue.load_bias(starts);
@@ -268,13 +264,10 @@ struct Linear {
     const int warpgroup_row =
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
-    constexpr int kRegisters = Block::kComputeRegisters - (kIsCut ? Tiles::kColumns / 2 + 48 : 0);
-    const bool finishes = !kInPieces || warp < 4;
+    constexpr int kRegisters = Block::kComputeRegisters - (kIsHalved ? Tiles::kColumns / 2 + 48 : 0);
+
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
-#ifdef TURNS
-    if (warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
-#endif
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
@@ -284,7 +277,7 @@ struct Linear {
       if constexpr (!kIsHalved) epilogue.load_bias(sums);
       wait_for_predecessor();
       let_successor_start();
-      if (finishes) epilogue.start();
+      if constexpr (!kInPieces) epilogue.start();
 
       if constexpr (kIsCut) {
         multiply_fp32(p, shared, cursor, t, warp, epilogue, sums);
@@ -305,7 +298,7 @@ struct Linear {
         cursor.advance(t.panels);
         cutlass::arch::NamedBarrier::sync(kTurnThreads, 0);  // the first team has read the others' sums
       }
-      if (finishes) epilogue.finish(sums, shared.staging(p, warp));
+      if (!kInPieces || warp < 4) epilogue.finish(sums, shared.staging(p, warp));
     }
   }
 

@@ -28,7 +28,7 @@ struct LinearParams {
   const void* cos;
   const void* sin;
   float head_epsilon;
-  int depth;  // this and the rest are for fp32
+  int depth, is_plain;  // this and the rest are for fp32
   Matrix plain_inputs[kMaxProducts], plain_weights[kMaxProducts];
 };
 

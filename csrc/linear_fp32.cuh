@@ -24,25 +24,27 @@ template <int kColumns>
 ENCFUSE_DEVICE void multiply_pieces(Accumulator<kColumns>& fresh, const uint8_t* input, int input_rows,
                                     uint8_t* weight, int warp) {
   constexpr int kWeightBytes = kColumns * kPanelRowBytes, kWarpgroupThreads = 4 * kWarpSize;
-  static_assert(kWeightBytes % (16 * kWarpgroupThreads) == 0);
+  constexpr int kPackets = ceil_div(kColumns, 16);
+  auto has_packet = [&](int i) { return 16 * i + 16 <= kColumns || warp % 4 < 2; };
   uint8_t* own = weight + threadIdx.x % kWarpgroupThreads * 16;
-  Packet<f32> packets[kWeightBytes / 16 / kWarpgroupThreads];
+  Packet<f32> packets[kPackets];
   Fragment whole[kPanelSteps];
 #pragma unroll
-  for (int i = 0; i < kColumns / 16; ++i) packets[i] = Packet<f32>::load(own + i * 16 * kWarpgroupThreads);
+  for (int i = 0; i < kPackets && has_packet(i); ++i)
+    packets[i] = Packet<f32>::load(own + i * 16 * kWarpgroupThreads);
   const int row = min(warp % 4 * kWarpRows + lane_index() % 16, input_rows - 1);
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step)
     whole[step] = Fragment::load(input + swizzled(row, 2 * step + lane_index() / 16));
 #pragma unroll
-  for (int i = 0; i < kColumns / 16; ++i) {
-    const auto [high, low] = Pieces::of(packets[i].words);
+  for (int i = 0; i < kPackets && has_packet(i); ++i) {
+    const auto [high, low] = Pieces::of<false>(packets[i].words);
     high.store(own + i * 16 * kWarpgroupThreads), low.store(own + i * 16 * kWarpgroupThreads + kWeightBytes);
   }
   Pieces left[kPanelSteps];
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step) {
-    left[step] = Pieces::of(whole[step].words);
+    left[step] = Pieces::of<false>(whole[step].words);
     left[step].high.pin(), left[step].low.pin();
   }
   fence_async_proxy();
@@ -99,6 +101,14 @@ struct PlainOperands {
       }
     }
     return __reduce_or_sync(kAllLanes, doubtful);
+  }
+
+  // For pieces, which lose nothing but infinities.
+  static ENCFUSE_DEVICE unsigned all_unless_finite(const Accumulator<kColumns>& sums) {
+    float zeros[4] = {};
+#pragma unroll
+    for (int i = 0; i < sums.kSize; ++i) zeros[i % 4] = fmaf(sums[i], 0.0f, zeros[i % 4]);
+    return __any_sync(kAllLanes, (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) != 0.0f) ? kAllBlocks : 0;
   }
 
   // 16 columns of results in plain fp32.

@@ -18,16 +18,18 @@ ENCFUSE_DEVICE uint32_t round_to_tf32(float x) {
 struct Pieces {
   Fragment high, low;
 
-  // The high piece is kept finite. An infinity goes into the low one, where it meets only the other operand's
-  // high piece, and keeps its sign.
+  // If the high piece is kept finite, an infinity goes into the low one. There it meets only the other
+  // operand's high piece, and keeps its sign. Otherwise it gives a NaN.
+  template <bool kKeepsInfinities>
   static ENCFUSE_DEVICE Pieces of(const uint32_t (&words)[4]) {
     constexpr float kLargest = 0x1.ffcp127f;
     Pieces pieces;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float x = __uint_as_float(words[i]);
-      float finite;
-      asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(finite) : "f"(x), "f"(kLargest));
+      float finite = x;
+      if constexpr (kKeepsInfinities)
+        asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(finite) : "f"(x), "f"(kLargest));
       pieces.high.words[i] = round_to_tf32(finite);
       pieces.low.words[i] = __float_as_uint(x - __uint_as_float(pieces.high.words[i]));
     }

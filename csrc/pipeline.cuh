@@ -128,10 +128,10 @@ ENCFUSE_DEVICE void fence_async_proxy() { cutlass::arch::fence_view_async_shared
 
 // Computing warpgroups come first in a block and the loading warp last. Registers move only between whole
 // warpgroups, so a block that needs the loader's registers pads it to a warpgroup.
-template <int kWarpgroups, int kBlocksPerSm, bool kWantsRegisters = kBlocksPerSm == 1>
+template <int kWarpgroups, int kBlocksPerSm>
 struct Roles {
   static constexpr int kComputeWarps = 4 * kWarpgroups;
-  static constexpr bool kMovesRegisters = kWantsRegisters && kWarpgroups > 1;
+  static constexpr bool kMovesRegisters = kBlocksPerSm == 1 && kWarpgroups > 1;
   static constexpr int kThreads = (kComputeWarps + (kMovesRegisters ? 4 : 1)) * kWarpSize;
   static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 40 : 32;
   // Each quarter of a multiprocessor has 512 registers a lane to share out among its warps.

@@ -37,7 +37,7 @@ struct Square {
     for (int i = 0; i < kFragments; ++i) {
       square.parts[i].high = fragment(i);
       if constexpr (kHasPieces<Operand>) {
-        square.parts[i] = Pieces::of(square.parts[i].high.words);
+        square.parts[i] = Pieces::of<true>(square.parts[i].high.words);
       } else if constexpr (sizeof(T) == 4 && !kIsRounded) {
 #pragma unroll
         for (uint32_t& word : square.parts[i].high.words) word = round_to_tf32(__uint_as_float(word));

@@ -42,7 +42,7 @@ class Plan:
 def _key_blocks(head: Head) -> tuple[int, ...]:
     """Scores and output share the registers, so a wider head leaves room for fewer keys."""
     if head.element_bytes == 4:
-        return (32,)
+        return (16,)
     return (64, 80, 96) if head.size <= 64 else (64, 80)
 
 

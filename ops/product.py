@@ -69,6 +69,7 @@ _Params = parameters(
     sin=Pointer,
     head_epsilon=Float,
     depth=Int,
+    is_plain=Int,
     plain_inputs=Matrix * MAX_PRODUCTS,
     plain_weights=Matrix * MAX_PRODUCTS,
 )
@@ -245,6 +246,8 @@ class Product:
             stages=plan.stages,
             weights_are_ready=lookahead.are_ready(*loaded[count:], *biases),
             depth=shape.depth,
+            # Over so few terms plain fp32 is the more exact, and cuBLAS gets yet more so with few rows.
+            is_plain=shape.depth <= (56 if shape.rows < 4096 else 32),
             plain_inputs=tuple(plain[:count]),
             plain_weights=tuple(plain[count:]),
             **epilogue_fields,

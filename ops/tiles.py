@@ -17,7 +17,7 @@ _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kerne
 
 LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
 _HALVING_CYCLES = 0.005  # for each element of an fp32 operand
-_CUTTING_CYCLES = 100  # for each panel of fp32 pieces, beyond its products
+_CUTTING_CYCLES = 170  # for each panel of fp32 pieces, beyond its products
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ FEW_ROWS = (
 
 # With many rows, fp32 operands are halved beforehand. With few, they are cut into pieces on chip.
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
-IN_PIECES = tuple(Tiling(64, columns, 1, 1, 1, 1, depth_teams=3) for columns in (32, 48, 64))
+IN_PIECES = tuple(Tiling(64, columns, 1, 1, 1, 2, depth_teams=2) for columns in (32, 40, 48))
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,6 @@ class Plan:
     blocks: int
     stages: int
     shared_bytes: int
-
-
-def _takes_all(tiling: Tiling) -> bool:
-    return tiling.blocks_per_sm == tiling.depth_teams == 1
 
 
 def is_halved(tiling: Tiling, shape: Shape) -> bool:
@@ -106,7 +102,9 @@ def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -
     stage_bytes = (
         (1 + is_halved(tiling, shape)) * tile_rows + weight_panels * tiling.columns
     ) * PANEL_ROW_BYTES
-    room = ((MAX_SHARED_BYTES if _takes_all(tiling) else _FEW_ROWS_SHARED_BYTES) - fixed_bytes) // stage_bytes
+    room = (
+        (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
+    ) // stage_bytes
     # Depth teams have as many slots each. A stage is released only once the next has been started.
     most = min(room, MAX_STAGES) // tiling.depth_teams * tiling.depth_teams
     stages = max(min(most, round_up(panels_per_split * ceil_div(tiles, blocks), tiling.depth_teams)), 2)
@@ -130,7 +128,7 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
         elements = (shape.rows + shape.columns * (shape.products + shape.gated)) * shape.depth
         preparation = LAUNCH_CYCLES + _HALVING_CYCLES * elements
     elif tiling.depth_teams > 1:
-        panel = _CUTTING_CYCLES + 6 * tiling.columns
+        panel = _CUTTING_CYCLES + 8 * tiling.columns
     if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
@@ -138,7 +136,7 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
         waves = math.ceil(waves)
     epilogues = (1 if tiling.teams == 2 else waves) * 0.1 * plan.tile_rows * tiling.columns
     partial_sums = 0.4 * plan.splits * shape.rows * shape.columns / multiprocessors if plan.splits > 1 else 0
-    start = _WHOLE_MULTIPROCESSOR_CYCLES if _takes_all(tiling) else 0
+    start = _WHOLE_MULTIPROCESSOR_CYCLES if tiling.blocks_per_sm == 1 else 0
     return preparation + start + waves * plan.panels_per_split * panel + epilogues + partial_sums
 
 

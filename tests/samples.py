@@ -386,5 +386,3 @@ def errors(call):
 def assert_matches_reference(call):
     for ours, plain in errors(call):
         assert ours <= ERROR_RATIO * plain < 0.5
-
-
