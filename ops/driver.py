@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from encfuse.ops import build
 from encfuse.ops.kernel import Kernel, TensorMap
@@ -82,6 +83,16 @@ class OnDevice:
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
+
+
+def empty(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device_index: int
+) -> torch.Tensor:
+    """Inductor's way to allocate takes a third of the time, and knows only PyTorch's current device."""
+    if torch._C._cuda_getDevice() != device_index:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device_index)
+    tensor: torch.Tensor = _empty_strided_cuda(shape, strides, dtype)
+    return tensor
 
 
 def current_stream(device_index: int) -> int:

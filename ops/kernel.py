@@ -79,6 +79,9 @@ class Kernel:
     params: type[ctypes.Structure]
     cluster_size: int = 1
 
+    def __hash__(self) -> int:
+        return hash(self.type_name)
+
     @functools.cached_property
     def name(self) -> str:
         return "_".join(["encfuse", *re.findall(r"\w+", re.sub(r"\w+::", "", self.type_name))])

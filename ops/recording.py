@@ -6,6 +6,7 @@ that depends only on shapes, so it is done once, and later calls change just the
 
 import ctypes
 import functools
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -83,22 +84,26 @@ class Recording:
                 if address := Pointer.from_buffer(own, offset).value:
                     known[address].append(_setter(ctypes.addressof(own) + offset, is_map))
             self._launches.append((entry[0], own, *entry[2:]))
-        self._layouts = [(x.shape, x.stride(), x.dtype) for x in tensors[len(inputs) :]]
+        self._layouts = [
+            (tuple(x.shape), x.stride(), x.dtype, x.get_device()) for x in tensors[len(inputs) :]
+        ]
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._on_device = driver.OnDevice(inputs[0].get_device())
         self._lock = threading.Lock()
 
-    def run(self, like: Tensor, addresses: list[int]) -> Any:
-        made = [
-            like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self._layouts
-        ]
+    def _move_to(self, addresses: list[int]) -> None:
+        for index, address in enumerate(addresses):
+            if address != self._addresses[index]:
+                for setter in self._setters[index]:
+                    setter(address)
+                self._addresses[index] = address
+
+    def run(self, addresses: list[int]) -> Any:
+        made = list(itertools.starmap(driver.empty, self._layouts))
         addresses += map(Tensor.data_ptr, made)
         with self._lock, self._on_device:
-            for index, address in enumerate(addresses):
-                if address != self._addresses[index]:
-                    for setter in self._setters[index]:
-                        setter(address)
-                    self._addresses[index] = address
+            if addresses != self._addresses:
+                self._move_to(addresses)
             for launch in self._launches:
                 driver.launch(*launch)
         return self._structure(made[: self._output_count]) if self._structure else made[0]
@@ -115,7 +120,7 @@ def call(launch: Callable[..., Any], *arguments: Any) -> Any:
     addresses = list(map(Tensor.data_ptr, tensors))
     is_aligned = not functools.reduce(operator.or_, addresses) % VECTOR_BYTES
     if is_aligned and (recording := _recordings.get(key)):
-        return recording.run(tensors[0], addresses)
+        return recording.run(addresses)
     # Where two inputs share an address, a parameter could stand for either.
     if key in _recordings or not is_aligned or len(set(addresses)) < len(addresses):
         return launch(*arguments)
