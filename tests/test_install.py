@@ -27,7 +27,7 @@ with torch.no_grad():
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    """Shared, because PyTorch is gigabytes."""
+    """Shared, because PyTorch is gigabytes and the kernels take minutes."""
     folder = tmp_path_factory.mktemp("venv")
     venv.create(folder, with_pip=True)
     return folder
@@ -39,14 +39,14 @@ def wheel(folder):
 
 
 def git_url(_):
-    return f"git+{ROOT.as_uri()}"
+    return ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # an older pip insists on a host
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_runs_and_builds_kernels_without_a_cuda_toolkit(source, prefix, tmp_path):
     hidden = ("CUDA_HOME", "CUDA_PATH", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    environment |= {"PATH": f"{prefix}/bin:/usr/bin:/bin", "ENCFUSE_CACHE_DIR": str(tmp_path / "cache")}
+    environment |= {"PATH": f"{prefix}/bin:/usr/bin:/bin", "ENCFUSE_CACHE_DIR": str(prefix / "cache")}
 
     def python(*arguments):
         command = [prefix / "bin" / "python", *arguments]
@@ -58,5 +58,5 @@ def test_runs_and_builds_kernels_without_a_cuda_toolkit(source, prefix, tmp_path
     assert str(prefix) in nvcc
     build("CLIPVisionModel", num_hidden_layers=1).save_pretrained(tmp_path / "model")
     python("-m", "encfuse", "build", "model")
-    assert len(list((tmp_path / "cache").glob("*.kernel"))) > 10
+    assert len(list((prefix / "cache").glob("*.kernel"))) > 10
     python("-c", JOB)
