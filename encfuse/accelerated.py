@@ -21,6 +21,7 @@ from encfuse.tracing import Policy, compiled_caller
 T = TypeVar("T")
 
 _MOST_COMPILES = 32  # only code that Dynamo cannot reuse, such as a hook that counts, gets this far
+_MOST_IMAGE_SIZES = 256
 
 
 def _batch_and_length(tensor: Tensor) -> Sequence[int]:
@@ -32,7 +33,7 @@ def _batch_and_length(tensor: Tensor) -> Sequence[int]:
 def policy_for(tower: nn.Module) -> Policy:
     policy = Policy(_batch_and_length, prepare=hooks.install_for_outputs)
     if towers.window_of(tower):  # Dynamo takes minutes over windows of a symbolic image
-        return policy
+        return dataclasses.replace(policy, limit=_MOST_IMAGE_SIZES)
     return dataclasses.replace(policy, generalises=True, limit=_MOST_COMPILES)
 
 
@@ -55,6 +56,10 @@ class _Accelerated:
         self._policy = policy_for(module)
         self._next_hook = RemovableHandle.next_id
         self._start_afresh(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Where a module copies its own attributes, the copy must not run the original's weights."""
+        return type(None), ()
 
     def _start_afresh(self, module: nn.Module) -> None:
         compile_graph = functools.partial(backend.compile_graph, options=self.options)

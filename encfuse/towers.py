@@ -123,7 +123,11 @@ def find(holder: Any) -> list[list[nn.Module]]:
 
 
 def window_of(tower: nn.Module) -> int:
-    """The longest side of its attention windows, or 0 if it has none."""
+    """The longest side of its attention windows if they are like Swin's, with a bias, and otherwise 0."""
+    if not any(
+        "relative_position" in name for name, _ in (*tower.named_parameters(), *tower.named_buffers())
+    ):
+        return 0
     sizes = tree_leaves([vars(module).get("window_size") for module in tower.modules()])
     return max((int(size) for size in sizes if isinstance(size, int | Tensor)), default=0)
 

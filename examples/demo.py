@@ -1,10 +1,7 @@
 """Label photographs with a real checkpoint, and compare encfuse's speed with eager PyTorch's."""
 
 import argparse
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +11,7 @@ import transformers
 from PIL import Image, ImageOps
 
 import encfuse
+from encfuse.timing import median_ms, seconds
 
 SAMPLES = ("astronaut", "chelsea", "coffee", "rocket")
 LABELS = [
@@ -50,17 +48,6 @@ def load(name: str, images: list[Image.Image], labels: list[str]) -> tuple[Any, 
     return transformers.AutoModel.from_pretrained(name), inputs, labels
 
 
-def milliseconds(call: Callable[[], Any], repeats: int) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        call()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start)
-
-    return statistics.median(once() for _ in range(repeats))
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -84,7 +71,7 @@ def main() -> None:
     print(f"\nWhat an H100 runs:\n{encfuse.explain(model, **inputs)}\n")
 
     fast = torch.compile(model, backend="encfuse")
-    print(f"The first call, which compiles, took {milliseconds(lambda: fast(**inputs), 1) / 1e3:.0f} s.\n")
+    print(f"The first call, which compiles, took {seconds(lambda: fast(**inputs)):.0f} s.\n")
     ours, eager = (
         x.logits_per_image if "input_ids" in inputs else x.logits for x in (fast(**inputs), model(**inputs))
     )
@@ -93,7 +80,7 @@ def main() -> None:
         agreement = "as eager" if best == eager_best else f"eager says {labels[eager_best]}"
         print(f"{name}: {labels[best]} ({scores[best]:.0%}, {agreement})")
 
-    eager_ms, our_ms = (milliseconds(lambda f=f: f(**inputs), 50 if has_gpu else 3) for f in (model, fast))
+    eager_ms, our_ms = (median_ms(lambda f=f: f(**inputs)) for f in (model, fast))
     print(f"\neager {eager_ms:.2f} ms, encfuse {our_ms:.2f} ms: {eager_ms / our_ms:.1f}x")
 
 

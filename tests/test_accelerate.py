@@ -105,6 +105,15 @@ def test_model_is_otherwise_as_it_was(watch, tmp_path):
     assert not watch.ran and not any("_compiled_call_impl" in vars(x) for x in model.modules())
 
 
+def test_copy_of_a_parametrised_tower_runs_its_own_weights():
+    """PyTorch copies such a module's attributes without asking for its state."""
+    model = pytest.importorskip("timm").create_model("vit_tiny_patch16_224", depth=1).eval()
+    nn.utils.parametrize.register_parametrization(model, "pos_embed", nn.Identity())
+    twin = copy.deepcopy(encfuse.accelerate(model))
+    twin.head.weight.zero_()
+    assert torch.equal(twin(torch.randn(1, 3, 224, 224))[0], twin.head.bias)
+
+
 def test_second_call_keeps_the_graphs_unless_the_options_change(watch):
     model, inputs = build("CLIPVisionModel"), images()
     encfuse.accelerate(model)(**inputs)
