@@ -30,7 +30,8 @@ struct PoolTokens {
     let_successor_start();
     wait_for_predecessor();
 
-    Vector<f32> sum{};
+    std::conditional_t<sizeof(T) == 4, double, float> sum[8] =
+        {};  // a pool may be long, and is added up in order
     for (int first = 0; first < p.tokens; first += kScansInFlight * kWarpSize) {
       uint32_t mine = 0;  // a bit for each scan
       bool is_valid = true;
@@ -48,13 +49,15 @@ struct PoolTokens {
         for (uint32_t lanes = __ballot_sync(kAllLanes, mine >> scan & 1); lanes; lanes &= lanes - 1) {
           const auto row =
               Vector<T>::load(input + int64_t{first + scan * kWarpSize + __ffs(lanes) - 1} * p.width);
-          sum = Vector<f32>::of([&](int i) { return sum[i] + row[i]; });
+
+#pragma unroll
+          for (int i = 0; i < 8; ++i) sum[i] += row[i];
         }
       }
     }
     if (column < p.width) {
       Vector<T>::of([&](int i) {
-        return sum[i] * p.scale;
+        return float(sum[i] * p.scale);
       }).store(static_cast<T*>(p.output) + (int64_t{batch} * p.pools.value + pool) * p.width + column);
     }
   }

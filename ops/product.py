@@ -29,6 +29,8 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
+# Up to these depths, below these numbers of rows, plain fp32 is over twice as exact as the tensor cores.
+_PLAIN_DEPTHS = ((64, 120), (4096, 56), (checks.MAX_ROWS + 1, 32))
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -246,8 +248,7 @@ class Product:
             stages=plan.stages,
             weights_are_ready=lookahead.are_ready(*loaded[count:], *biases),
             depth=shape.depth,
-            # Over so few terms plain fp32 is the more exact, and cuBLAS gets yet more so with few rows.
-            is_plain=shape.depth <= (56 if shape.rows < 4096 else 32),
+            is_plain=any(shape.rows < below and shape.depth <= depth for below, depth in _PLAIN_DEPTHS),
             plain_inputs=tuple(plain[:count]),
             plain_weights=tuple(plain[count:]),
             **epilogue_fields,
