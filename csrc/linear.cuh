@@ -29,9 +29,9 @@ template <class Operand, class Tiles, class Epilogue>
 struct Linear {
   using Params = LinearParams;
   using T = Stored<Operand>;
-  static constexpr bool kIsCut = std::is_same_v<Operand, f32>;
-  static constexpr bool kInPieces = kIsCut && Tiles::kDepthTeams > 1, kIsHalved = kIsCut && !kInPieces;
-  static_assert(!kIsCut || (Tiles::kSlabs == 1 && Tiles::kTeams == 1));
+  static constexpr bool kIsFp32 = std::is_same_v<Operand, f32>;
+  static constexpr bool kInPieces = kIsFp32 && Tiles::kDepthTeams > 1, kIsHalved = kIsFp32 && !kInPieces;
+  static_assert(!kIsFp32 || (Tiles::kSlabs == 1 && Tiles::kTeams == 1));
   static constexpr int kStagePanels = kIsHalved ? 2 : 1, kStageDepth = kStagePanels * kPanelColumns<T>;
   using Block = Roles<Tiles::kTeams * Tiles::kDepthTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
@@ -42,7 +42,7 @@ struct Linear {
 
   // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
   // regardless: the surplus is whatever follows in shared memory, and reaches only rows that are not stored.
-  // Halves have two panels of each operand, and pieces a second panel of the weight.
+  // In fp32, halves have two panels of each operand, and pieces a second panel of the weight.
   struct alignas(1024) Shared {
     Handoff handoffs[kMaxStages];
 
@@ -168,104 +168,14 @@ struct Linear {
     }
   }
 
-  using Slab = Accumulator<Tiles::kColumns>;
-
-  // Cutting takes a warpgroup longer than multiplying, so several work on one tile, each in its own slots.
-  // The first ends with all the sums.
-  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor own, int panels, int warp,
-                                        Slab& sums) {
-    const int team = warp / 4;
-    if (team > 0) sums = {};
-    Slab fresh;
-
-    const int first = (team + Tiles::kDepthTeams - own.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
-    own.step(first);
-#pragma unroll 1
-    for (int panel = first; panel < panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
-      uint8_t* stage = shared.stage(p, own.slot);
-      shared.handoffs[own.slot].wait_until_full(own);
-      multiply_pieces(fresh, stage, p.tile_rows, stage + p.tile_rows * kPanelRowBytes, warp);
-      wgmma::wait();
-      fresh.pin();
-      shared.handoffs[own.slot].release();
-      sums += fresh;
-    }
-
-    constexpr int kQuads = Slab::kSize / 4, kTeamThreads = 4 * kWarpSize;
-    auto quad = [&](int of_team, int i) -> float4& {
-      return reinterpret_cast<float4*>(
-          shared.staging(p, 4))[((of_team - 1) * kQuads + i) * kTeamThreads + threadIdx.x % kTeamThreads];
-    };
-#pragma unroll
-    for (int i = 0; team > 0 && i < kQuads; ++i)
-      quad(team, i) = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-    cutlass::arch::NamedBarrier::sync(Block::kComputeWarps * kWarpSize, 0);
-    if (team > 0) return;
-#pragma unroll
-    for (int i = 0; i < (Tiles::kDepthTeams - 1) * kQuads; ++i) {
-      const float4 part = quad(1 + i / kQuads, i % kQuads);
-      float* four = sums.values + i % kQuads * 4;
-      four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
-    }
-  }
-
-  // `fresh` ends as the last stage's sums. One warpgroup adds while the other multiplies.
-  static ENCFUSE_DEVICE void add_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
-                                        int warpgroup_row, Slab& totals, Slab& fresh) {
-#pragma unroll 1
-    do {
-      const Panel stage = Panel::at(shared.stage(p, cursor.slot));
-      Handoff& handoff = shared.handoffs[cursor.slot];
-      handoff.wait_until_full(cursor);
-
-      multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
-
-      cursor.advance();
-      wgmma::wait();
-      fresh.pin();
-      handoff.template release<kClusterSize>();
-      totals += fresh;
-    } while (--panels > 0);
-  }
-
-  template <class WarpEpilogue>
-  static ENCFUSE_DEVICE void multiply_fp32(const Params& p, Shared& shared, Cursor& cursor,
-                                           const LinearTile& t, int warp, WarpEpilogue& epilogue,
-                                           Sums& sums) {
-    const PlainOperands<Tiles::kColumns, kWeightsInTile> plain{p.plain_inputs[t.product],
-                                                               p.plain_weights + t.product,
-                                                               t.row + warp % kTeamWarps * kWarpRows,
-                                                               min(p.rows, t.row + p.tile_rows),
-                                                               t.column,
-                                                               p.columns};
-    unsigned doubtful = 0;
-    if constexpr (kInPieces) {
-      add_pieces(p, shared, cursor, t.panels, warp, sums[0]);
-      if (warp >= 4) return;
-      epilogue.start();  // there were no registers for it before
-      doubtful = plain.all_unless_finite(sums[0]);
-    } else {
-      Slab totals{}, last;
-      add_halves(p, shared, cursor, t.panels, warp / 4 * kWarpgroupRows, totals, last);
-      epilogue.load_bias(sums);
-      doubtful = plain.unscale(totals, last, t.panels, sums[0]);
-    }
-    if (p.is_plain) doubtful = plain.kAllBlocks;
-    if (doubtful) {
-      Sums starts;
-      epilogue.load_bias(starts);
-      plain.redo(doubtful, t.first_panel * kStageDepth,
-                 min((t.first_panel + t.panels) * kStageDepth, p.depth), starts[0], sums[0]);
-    }
-  }
-
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
     const int team = Tiles::kTeams == 1 ? 0 : warp / kTeamWarps;
     const int warpgroup_row =
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
-    constexpr int kRegisters = Block::kComputeRegisters - (kIsHalved ? Tiles::kColumns / 2 + 48 : 0);
-
+    constexpr int kRegisters =
+        Block::kComputeRegisters -
+        (kIsHalved ? Tiles::kColumns / 2 + 48 : 0);  // halves keep a second set of sums
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
 
@@ -279,8 +189,8 @@ struct Linear {
       let_successor_start();
       if constexpr (!kInPieces) epilogue.start();
 
-      if constexpr (kIsCut) {
-        multiply_fp32(p, shared, cursor, t, warp, epilogue, sums);
+      if constexpr (kIsFp32) {
+        Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
       } else {
         if (Tiles::kTeams == 2 && index > 0) {
           cursor.advance(t.panels);  // the other team's; depth is never split between two teams

@@ -1,9 +1,11 @@
-// The arithmetic of a matrix product's stages in fp32: three narrower products each, as pieces.cuh explains.
+// The main loops of a matrix product in fp32. A stage takes three narrower products: of TF32 pieces for few
+// rows (pieces.cuh), and of fp16 halves for many (halve.cuh).
 #pragma once
 
-#include "halve.cuh"
+#include "linear_epilogue.cuh"
 #include "pieces.cuh"
 #include "pipeline.cuh"
+#include "plain_product.cuh"
 #include "wgmma.cuh"
 
 namespace encfuse {
@@ -64,86 +66,96 @@ ENCFUSE_DEVICE void multiply_halves(Accumulator<kColumns>& fresh, Panel input, i
   });
 }
 
-// A warp's operands in global memory. Rows and columns past the end stand for the last.
-template <int kColumns, int kWeights>
-struct PlainOperands {
-  static constexpr int kWeightColumns = kColumns / kWeights;
-  static constexpr unsigned kAllBlocks = (1 << ceil_div(kColumns, 16)) - 1;
-  const Matrix& input;
-  const Matrix* weights;
-  int first_row, rows, first_column, columns;
+template <class Linear, class Tiles>
+struct Fp32Loop {
+  using Params = LinearParams;
+  using Shared = Linear::Shared;
+  using Sums = Linear::Sums;
+  using Slab = Accumulator<Tiles::kColumns>;
 
-  ENCFUSE_DEVICE int row(int own) const { return min(first_row + own, rows - 1); }
+  // Cutting takes a warpgroup longer than multiplying, so several work on one tile, each in its own slots.
+  // The first ends with all the sums.
+  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor own, int panels, int warp,
+                                        Slab& sums) {
+    const int team = warp / 4;
+    if (team > 0) sums = {};
+    Slab fresh;
+    const int first = (team + Tiles::kDepthTeams - own.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
+    own.step(first);
+#pragma unroll 1
+    for (int panel = first; panel < panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
+      uint8_t* stage = shared.stage(p, own.slot);
+      shared.handoffs[own.slot].wait_until_full(own);
+      multiply_pieces(fresh, stage, p.tile_rows, stage + p.tile_rows * kPanelRowBytes, warp);
+      wgmma::wait();
+      fresh.pin();
+      shared.handoffs[own.slot].release();
+      sums += fresh;
+    }
 
-  // Adds the scaled `totals` to `sums`. Returns a bit for each 16 columns in which a result is in doubt.
-  //
-  // A number below 2^-17 of its row's ceiling has lost bits, which outweigh fp32's rounding only in a result
-  // whose terms are all that small. A total is also small by chance, but not together with its `last` stage.
-  ENCFUSE_DEVICE unsigned unscale(const Accumulator<kColumns>& totals, const Accumulator<kColumns>& last,
-                                  int stages, Accumulator<kColumns>& sums) const {
-    constexpr float kUnscale = 1.0f / (1 << 2 * kLog2ScaledCeiling);
-    const float small = 0x1p14f * sqrtf(stages);
-    const float units[] = {input.ceilings[row(sums.row(0))] * kUnscale,
-                           input.ceilings[row(sums.row(2))] * kUnscale};
+    constexpr int kQuads = Slab::kSize / 4, kTeamThreads = 4 * kWarpSize;
+    auto quad = [&](int of_team, int i) -> float4& {
+      return reinterpret_cast<float4*>(
+          shared.staging(p, 4))[((of_team - 1) * kQuads + i) * kTeamThreads + threadIdx.x % kTeamThreads];
+    };
+#pragma unroll
+    for (int i = 0; team > 0 && i < kQuads; ++i)
+      quad(team, i) = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    cutlass::arch::NamedBarrier::sync(Tiles::kDepthTeams * kTeamThreads, 0);
+    if (team > 0) return;
+#pragma unroll
+    for (int i = 0; i < (Tiles::kDepthTeams - 1) * kQuads; ++i) {
+      const float4 part = quad(1 + i / kQuads, i % kQuads);
+      float* four = sums.values + i % kQuads * 4;
+      four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
+    }
+  }
+
+  // `fresh` ends as the last stage's sums. One warpgroup adds while the other multiplies.
+  static ENCFUSE_DEVICE void add_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
+                                        int warpgroup_row, Slab& totals, Slab& fresh) {
+#pragma unroll 1
+    do {
+      const Panel stage = Panel::at(shared.stage(p, cursor.slot));
+      Handoff& handoff = shared.handoffs[cursor.slot];
+      handoff.wait_until_full(cursor);
+      multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
+      cursor.advance();
+      wgmma::wait();
+      fresh.pin();
+      handoff.template release<Tiles::kClusterSize>();
+      totals += fresh;
+    } while (--panels > 0);
+  }
+
+  template <class WarpEpilogue>
+  static ENCFUSE_DEVICE void multiply(const Params& p, Shared& shared, Cursor& cursor, const LinearTile& t,
+                                      int warp, WarpEpilogue& epilogue, Sums& sums) {
+    const PlainOperands<Tiles::kColumns, Linear::kWeightsInTile> plain{
+        p.plain_inputs[t.product],
+        p.plain_weights + t.product,
+        t.row + warp % Linear::kTeamWarps * kWarpRows,
+        min(p.rows, t.row + p.tile_rows),
+        t.column,
+        p.columns};
     unsigned doubtful = 0;
-#pragma unroll
-    for (int first = 0; first < sums.kSize; first += 4) {
-      const int which = 2 * first / kWeightColumns,
-                column = first_column + sums.column(first) - which * kWeightColumns;
-      const auto ceilings = Vector<f32, 2>::load(weights[which].ceilings + min(column, columns - 2));
-#pragma unroll
-      for (int i = first; i < first + 4; ++i) {
-        sums[i] = fmaf(totals[i] * units[sums.half(i)], ceilings[i % 2], sums[i]);
-        const bool has_terms = units[sums.half(i)] > 0.0f & ceilings[i % 2] > 0.0f;
-        const bool is_small = has_terms & fabsf(totals[i]) < small & fabsf(last[i]) < small;
-        const bool is_inside = first_row + sums.row(i) < rows & column < columns;
-        if (is_inside & (is_small | !isfinite(sums[i]))) doubtful |= 1 << i / 8;
-      }
+    if constexpr (Linear::kInPieces) {
+      add_pieces(p, shared, cursor, t.panels, warp, sums[0]);
+      if (warp >= 4) return;
+      epilogue.start();  // there were no registers for it before
+      doubtful = plain.all_unless_finite(sums[0]);
+    } else {
+      Slab totals{}, last;
+      add_halves(p, shared, cursor, t.panels, warp / 4 * kWarpgroupRows, totals, last);
+      epilogue.load_bias(sums);
+      doubtful = plain.unscale(totals, last, t.panels, sums[0]);
     }
-    return __reduce_or_sync(kAllLanes, doubtful);
-  }
-
-  // For pieces, which lose nothing but infinities.
-  static ENCFUSE_DEVICE unsigned all_unless_finite(const Accumulator<kColumns>& sums) {
-    float zeros[4] = {};
-#pragma unroll
-    for (int i = 0; i < sums.kSize; ++i) zeros[i % 4] = fmaf(sums[i], 0.0f, zeros[i % 4]);
-    return __any_sync(kAllLanes, (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) != 0.0f) ? kAllBlocks : 0;
-  }
-
-  // 16 columns of results in plain fp32.
-  ENCFUSE_DEVICE Accumulator<16> multiply(int block, int first_depth, int end_depth) const {
-    Accumulator<16> sums{};
-    const int which = kWeights > 1 && 16 * block >= kWeightColumns;
-    const Matrix weight = weights[which];
-#pragma unroll 1
-    for (int depth = first_depth; depth < end_depth; depth += 8) {
-#pragma unroll
-      for (int i = 0; i < sums.kSize; ++i) {
-        const int column =
-            min(first_column + 16 * block + sums.column(i) - which * kWeightColumns, columns - 1);
-        const auto x = Vector<f32>::load(input.start + row(sums.row(i)) * input.stride + depth),
-                   w = Vector<f32>::load(weight.start + column * weight.stride + depth);
-        float part = 0.0f;
-#pragma unroll
-        for (int k = 0; k < 8; ++k) part = fmaf(x[k], w[k], part);
-        sums[i] += part;
-      }
-    }
-    return sums;
-  }
-
-  // Puts `starts` plus the plain product into each of `blocks` of `sums`.
-  ENCFUSE_DEVICE void redo(unsigned blocks, int first_depth, int end_depth,
-                           const Accumulator<kColumns>& starts, Accumulator<kColumns>& sums) const {
-#pragma unroll 1
-    for (; blocks; blocks &= blocks - 1) {
-      const int block = __ffs(blocks) - 1;
-      const Accumulator<16> plain = multiply(block, first_depth, end_depth);
-#pragma unroll
-      for (int i = 0; i < sums.kSize; ++i) {
-        if (i / 8 == block) sums[i] = starts[i] + plain[i % 8];
-      }
+    if (p.is_plain) doubtful = plain.kAllBlocks;
+    if (doubtful) {
+      Sums starts;
+      epilogue.load_bias(starts);
+      plain.redo(doubtful, t.first_panel * Linear::kStageDepth,
+                 min((t.first_panel + t.panels) * Linear::kStageDepth, p.depth), starts[0], sums[0]);
     }
   }
 };

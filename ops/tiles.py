@@ -80,38 +80,33 @@ def is_halved(tiling: Tiling, shape: Shape) -> bool:
     return shape.operand is Operand.F32 and tiling.depth_teams == 1
 
 
+def _stages(tiling: Tiling, shape: Shape, tile_rows: int, panels_per_block: int) -> tuple[int, int]:
+    """How many fit and are of use, and the shared memory that the block then needs."""
+    staging_row_bytes = max(2 * (shape.head_size * shape.operand.element_bytes | 16), PANEL_ROW_BYTES)
+    fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * staging_row_bytes
+    fixed_bytes += (tiling.depth_teams - 1) * tiling.rows * tiling.columns * 4  # the other teams' sums
+    input_panels, weight_panels = 1 + is_halved(tiling, shape), 1 + (shape.operand is Operand.F32)
+    stage_bytes = (input_panels * tile_rows + weight_panels * tiling.columns) * PANEL_ROW_BYTES
+    limit = MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES
+    room = min((limit - fixed_bytes) // stage_bytes, MAX_STAGES)
+    each = min(room // tiling.depth_teams, ceil_div(panels_per_block, tiling.depth_teams))
+    stages = max(each * tiling.depth_teams, 2)  # a stage is released only once the next has been started
+    return stages, max(stages * stage_bytes + fixed_bytes, EXCLUSIVE_SHARED_BYTES)
+
+
 def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -> Plan:
     row_tiles = round_up(ceil_div(shape.rows, tiling.rows), tiling.cluster_size)
     column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads.
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
-    panels = ceil_div(
-        shape.depth, halve.STAGE_DEPTH if is_halved(tiling, shape) else shape.operand.panel_columns
-    )
+    stage_depth = halve.STAGE_DEPTH if is_halved(tiling, shape) else shape.operand.panel_columns
+    panels = ceil_div(shape.depth, stage_depth)
     panels_per_split = ceil_div(panels, splits)
     splits = ceil_div(panels, panels_per_split)
     tiles = row_tiles * column_tiles * shape.products * splits
     blocks = min(tiles, multiprocessors // tiling.cluster_size * tiling.cluster_size)
-
-    staging_row_bytes = 2 * (shape.head_size * shape.operand.element_bytes | 16)
-    fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * max(
-        staging_row_bytes, PANEL_ROW_BYTES
-    )
-    fixed_bytes += (tiling.depth_teams - 1) * tiling.rows * tiling.columns * 4
-    weight_panels = 2 if shape.operand is Operand.F32 else 1
-    stage_bytes = (
-        (1 + is_halved(tiling, shape)) * tile_rows + weight_panels * tiling.columns
-    ) * PANEL_ROW_BYTES
-    room = (
-        (MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES) - fixed_bytes
-    ) // stage_bytes
-    # Depth teams have as many slots each. A stage is released only once the next has been started.
-    most = min(room, MAX_STAGES) // tiling.depth_teams * tiling.depth_teams
-    stages = max(min(most, round_up(panels_per_split * ceil_div(tiles, blocks), tiling.depth_teams)), 2)
-    shared_bytes = max(stages * stage_bytes + fixed_bytes, EXCLUSIVE_SHARED_BYTES)
-    return Plan(
-        tiling, tile_rows, column_tiles, splits, panels, panels_per_split, tiles, blocks, stages, shared_bytes
-    )
+    memory = _stages(tiling, shape, tile_rows, panels_per_split * ceil_div(tiles, blocks))
+    return Plan(tiling, tile_rows, column_tiles, splits, panels, panels_per_split, tiles, blocks, *memory)
 
 
 def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
