@@ -80,7 +80,7 @@ class Graph:
             if isinstance(output, Tensor):
                 memory = output.untyped_storage()
                 is_first = (place := (memory.data_ptr(), memory.nbytes())) not in buffers
-                layout = int(output.storage_offset()), output.shape, output.stride()
+                layout = int(output.storage_offset()), tuple(output.shape), output.stride()
                 fills = is_first and span_bytes(output) == memory.nbytes()
                 output = _View(buffers.setdefault(place, len(buffers)), output.dtype, *layout, fills)
             self._outputs.append(output)
@@ -90,15 +90,15 @@ class Graph:
         if view.buffer == len(copies):
             address, size = self._buffers[view.buffer]
             copies.append(
-                torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
+                driver.empty(view.shape, view.strides, view.dtype, device.index)
                 if view.fills_buffer
-                else torch.empty(size, dtype=torch.uint8, device=device)
+                else driver.empty((size,), (1,), torch.uint8, device.index)
             )
             call(cu.cuMemcpyDtoDAsync, copies[-1].data_ptr(), address, size, stream)
         if view.fills_buffer:
             return copies[-1]
         memory = copies[view.buffer].untyped_storage()
-        return torch.empty(0, dtype=view.dtype, device=device).set_(
+        return driver.empty((0,), (1,), view.dtype, device.index).set_(
             memory, view.offset, view.shape, view.strides
         )
 

@@ -1,5 +1,6 @@
 """Replay a compiled graph as a CUDA graph, for each set of weights and each shape that recurs."""
 
+import gc
 import logging
 import threading
 import weakref
@@ -107,25 +108,30 @@ class Replay:
         if not self._weights.are_as_traced(weights):
             return self._weights.unfused(*args)
         addresses, inputs = _addresses(weights), self._inputs(args)
-        key = (signature := _signature(inputs)), self._numbers(args)
+        key = _signature(inputs), self._numbers(args)
         if guess := self._guesses.pop(threading.get_ident(), None):
             if guess[0] == (addresses, key, _addresses(inputs)):
                 return self._finish(guess[1])
             self._back_off()
 
-        may_replay, known = not torch._C._cuda_isCurrentStreamCapturing(), self._sets.get(addresses)
-        if may_replay and known and (graph := known.pool.graphs.get(key)):
-            outputs = known.pool.run(graph, inputs)
-            if addresses:
-                known.device_frees = capture.device_frees(self._device)
-                self._likely[addresses[0]], self._likely_keys[signature] = known, key
-                self._calls_before_guess = max(self._calls_before_guess - 1, 0)
+        may_replay = not torch._C._cuda_isCurrentStreamCapturing()
+        if may_replay and (outputs := self._replay(addresses, key, inputs)):
             return self._finish(outputs)
         if not self._weights.are_aligned(weights):
             return self._weights.unfused(*args)
         if may_replay and self._is_due(hash((addresses, key))) and self._is_worthwhile(inputs):
             return self._finish(self._call_and_capture(compiled, args, weights, key))
         return self._finish(compiled(*args))
+
+    def _replay(self, addresses: Addresses, key: Any, inputs: Sequence[Tensor]) -> list[Any] | None:
+        if not ((known := self._sets.get(addresses)) and (graph := known.pool.graphs.get(key))):
+            return None
+        outputs = known.pool.run(graph, inputs)
+        if addresses:
+            known.device_frees = capture.device_frees(self._device)
+            self._likely[addresses[0]], self._likely_keys[key[0]] = known, key
+            self._calls_before_guess = max(self._calls_before_guess - 1, 0)
+        return outputs
 
     def _is_due(self, call: int) -> bool:
         """On the 2nd sighting, and since what prevents a capture may pass, on the 4th, 8th and so on."""
@@ -186,5 +192,6 @@ class Replay:
             return outputs
         if ran_out_of_memory:  # the pool has taken what was left, and it gives back all or nothing
             self._drop_set(addresses)
+            gc.collect()  # the error's frames hold the pool, and may be part of a cycle
             torch.cuda.empty_cache()
         return outputs

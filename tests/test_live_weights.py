@@ -161,11 +161,13 @@ def test_lora_scaled_merged_and_unmerged(family, quick_device):
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.set_scale("default", 2.5)
-    check_replayed(fast, model, **inputs)
+    check(fast, model, **inputs)
+    assert_way("direct", fast, **inputs)  # Dynamo now passes the scale as a tensor on the host
     adapted.merge_adapter()
     check_replayed(fast, model, **inputs)
     adapted.unmerge_adapter()
-    check_replayed(fast, model, **inputs)
+    check(fast, model, **inputs)
+    assert_way("direct", fast, **inputs)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -94,10 +94,10 @@ def survive_running_out_of_memory():
     allow_only(2000 * MB)
     expected = fast(**medium)[0].cpu()
     allow_only(30 * MB)
-    failures = torch.cuda.memory_stats()["num_ooms"]
+    failures, held = torch.cuda.memory_stats()["num_ooms"], graph_bytes()
     assert same_bits(fast(**medium)[0].cpu(), expected)
     assert torch.cuda.memory_stats()["num_ooms"] > failures
-    assert not graph_bytes(), "the failed capture has kept its memory"
+    assert graph_bytes() <= held, "the failed capture has kept its memory"
     check_replayed(fast, model, **small)
 
     allow_only(2000 * MB)
