@@ -35,6 +35,8 @@ def _lookup(node: Node) -> tuple[Node, Any] | None:
     """The index operand of a node that looks up rows, and the number of rows."""
     if call := match(node, "embedding"):
         return call.input, value(call.weight).shape[0]
+    if call := match(node, "one_hot"):
+        return call.input, value(call.num_classes)
     if pooling := match_op(node, PoolTokens):
         return pooling["index"], value(pooling["pools"])
     return None
