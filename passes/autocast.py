@@ -9,6 +9,7 @@ Each call casts the weights as they are then, so nothing is read from autocast's
 from types import SimpleNamespace
 
 import torch
+from torch.amp.autocast_mode import is_autocast_available
 from torch.fx import Graph, Node
 
 from encfuse.ops.cast import Cast
@@ -33,7 +34,7 @@ _MASKS = ("attn_mask", "key_padding_mask")  # our attention adds these in fp32
 def is_used_in(graph: Graph) -> bool:
     """Elsewhere, operands of mixed types are an error, which a cast would hide."""
     devices = {x.device.type for x in tensors_in(value(graph.find_nodes(op="placeholder")))}
-    return any(torch.amp.is_autocast_available(x) and torch.is_autocast_enabled(x) for x in devices) or any(
+    return any(is_autocast_available(x) and torch.is_autocast_enabled(x) for x in devices) or any(
         "autocast" in target_name(node) for node in graph.nodes if node.op == "call_function"
     )
 

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import torch
 import torch.nn.functional as F
-from models import rewritten
+from models import rewritten, widen
 
 from encfuse.passes.nodes import same_layout, tensors_in
 from encfuse.testing import worst_row_error
@@ -232,6 +232,10 @@ def operands(seed, dtype, autocast):
     return random(batch, length, width), [parameters(), parameters()]
 
 
+def error(actual, expected):
+    return worst_row_error(actual.flatten(), expected.flatten())
+
+
 def aliasing(tensors):
     memory = [tensor.untyped_storage().data_ptr() for tensor in tensors]
     return [memory.index(address) for address in memory]
@@ -249,6 +253,9 @@ def test_passes_change_no_result(seed):
             tensors_in([f(*given), given]) for f, given in zip((rewritten(run), run), inputs, strict=True)
         )
     assert aliasing(ours) == aliasing(eager)
-    for actual, expected in zip(ours, eager, strict=True):
+    x, parameters = widen(operands(seed, dtype, autocast))
+    given = x, [p | {"narrow": torch.float32} for p in parameters]
+    for actual, expected, wide in zip(ours, eager, tensors_in([run(*given), given]), strict=True):
         assert actual.dtype == expected.dtype and same_layout(actual, expected)
-        assert worst_row_error(actual.flatten(), expected.flatten()) < allowed
+        # A chain of sharp softmaxes magnifies eager's own rounding. Then ours must be nearer to fp32.
+        assert error(actual, expected) < allowed or error(actual, wide) < error(expected, wide)
