@@ -297,7 +297,7 @@ struct Attention {
     // Adds the other warpgroups' shares of the keys to the first's.
     ENCFUSE_DEVICE void merge(Partial* partials, int warp) {
       constexpr int kQuads = kChannels / 8;
-      const int thread = (warp_row - tile_row) / kWarpRows * kWarpSize + lane_index();
+      const int thread = threadIdx.x % (4 * kWarpSize);
       auto& [_, maxima, sums] = softmax;
       if (warp >= 4) {
         Partial& mine = partials[warp / 4 - 1];
@@ -372,16 +372,12 @@ struct Attention {
   };
 
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
-    const int warpgroup = warp / 4;
+    const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
     Cursor cursor{p.stages}, query_cursor{kQuerySlots};
     int next_tile = warpgroup;  // counted from the first tile of the current item
     let_successor_start();
 
     for_each_item(p, [&](const Item& item) {
-      // Where warps work alone, those with the most to do are spread over the multiprocessor's four quarters.
-      const int turn = !kWarpsWorkAlone ? 0 : kSplitsKeys ? warpgroup : item.batch + item.head;
-      const int warp_row = (warp + turn) % 4 * kWarpRows;
-
       // Every warpgroup visits every stage, even of an item it has no tile of, so none can lose a lap.
       auto for_each_block = [&](bool last_visit, auto visit) {
         Cursor at = cursor;

@@ -32,10 +32,10 @@ class DriverError(RuntimeError):
 
 def call(function: Any, *arguments: Any) -> Any:
     """Call a driver function, and return its first result if it has one."""
-    status, *results = function(*arguments)
-    if status:
-        raise DriverError(f"{function.__name__} failed: {status.name}")
-    return results[0] if results else None
+    results = function(*arguments)
+    if results[0]:
+        raise DriverError(f"{function.__name__} failed: {results[0].name}")
+    return results[1] if len(results) > 1 else None
 
 
 def blocks_that_fit(shared_bytes: int) -> int:
@@ -155,8 +155,9 @@ def launch(
     kernel: Kernel, params: ctypes.Structure, device: torch.device, blocks: int, shared_bytes: int = 0
 ) -> None:
     """Launch on PyTorch's current stream. The device must be current: see `OnDevice`."""
-    function, threads = load(kernel, device.index)
-    config = _configuration(blocks, threads, shared_bytes, current_stream(device.index))
+    index = device.index
+    function, threads = load(kernel, index)
+    config = _configuration(blocks, threads, shared_bytes, current_stream(index))
     argument = ctypes.c_void_p(ctypes.addressof(params))
     call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(argument), 0)
     if (journal := _journal.get()) is not None:

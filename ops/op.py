@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
 import torch
@@ -81,9 +81,11 @@ def _on_any_device(op: type[Op[R]], *arguments: Any) -> R:
     return op.run_reference(*arguments)
 
 
-def _launch(op: type[Op[R]], *arguments: Any) -> R:
+def _launch(op: type[Op[R]], arguments: Sequence[Any]) -> R:
     call = op(*arguments)
     call.check()
+    if not driver.has_kernels(next(call.tensors()).device):
+        return op.run_reference(*arguments)
     call.check_kernel()
     outputs = call.allocate()
     if any(map(Tensor.numel, [outputs] if isinstance(outputs, Tensor) else cast(list[Tensor], outputs))):
@@ -93,10 +95,7 @@ def _launch(op: type[Op[R]], *arguments: Any) -> R:
 
 
 def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
-    first = arguments[0] if isinstance(arguments[0], Tensor) else next(op(*arguments).tensors())
-    if not driver.has_kernels(first.device):
-        return _on_any_device(op, *arguments)
-    result: R = _launch(op, *arguments) if lookahead.is_active() else recording.call(_launch, op, *arguments)
+    result: R = _launch(op, arguments) if lookahead.is_active() else recording.call(_launch, op, arguments)
     return result
 
 

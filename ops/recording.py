@@ -15,26 +15,29 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from encfuse.ops import driver
 from encfuse.ops.kernel import Pointer, TensorMap
 from encfuse.ops.layout import VECTOR_BYTES
 
-_CALLS_KEPT = 1024
+_KINDS_KEPT = 256
+_CALLS_KEPT_OF_A_KIND = 8
 _MAP_ALIGNMENT = 64
+_precision = torch._C._get_fp32_precision_getter
 
 
-def describe(arguments: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
-    """All about a call but its addresses. Collects its tensors."""
-    description: list[Any] = []
+def _skeleton(arguments: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+    """The arguments without their tensors, which are collected."""
+    skeleton: list[Any] = []
     for argument in arguments:
         if isinstance(argument, Tensor):
             tensors.append(argument)
-            argument = argument.shape, argument.stride(), argument.dtype, argument.get_device()
+            argument = Tensor
         elif type(argument) is list:
-            argument = describe(argument, tensors)
-        description.append(argument)
-    return tuple(description)
+            argument = _skeleton(argument, tensors)
+        skeleton.append(argument)
+    return tuple(skeleton)
 
 
 @functools.cache
@@ -109,28 +112,32 @@ class Recording:
         return self._structure(made[: self._output_count]) if self._structure else made[0]
 
 
-_recordings: dict[Any, Recording | None] = {}
+# By all but the tensors' layouts, which one C++ call then checks. None marks a call that cannot be recorded.
+_recordings: dict[Any, list[tuple[Callable[..., bool], Recording | None]]] = {}
 forget = _recordings.clear
 
 
-def call(launch: Callable[..., Any], *arguments: Any) -> Any:
-    """`launch(*arguments)`, which must start work on the device only through `driver.launch`."""
+def call(launch: Callable[[Any, Sequence[Any]], Any], op: Any, arguments: Sequence[Any]) -> Any:
+    """`launch(op, arguments)`, which must start work on the device only through `driver.launch`."""
     tensors: list[Tensor] = []
-    key = describe(arguments, tensors), torch.backends.cuda.matmul.fp32_precision
+    kind = op, _skeleton(arguments, tensors), tensors[0].shape, _precision("cuda", "matmul")
     addresses = list(map(Tensor.data_ptr, tensors))
-    is_aligned = not functools.reduce(operator.or_, addresses) % VECTOR_BYTES
-    if is_aligned and (recording := _recordings.get(key)):
-        return recording.run(addresses)
-    # Where two inputs share an address, a parameter could stand for either.
-    if key in _recordings or not is_aligned or len(set(addresses)) < len(addresses):
-        return launch(*arguments)
+    if functools.reduce(operator.or_, addresses) % VECTOR_BYTES:
+        return launch(op, arguments)
+    for fits, recording in (known := _recordings.get(kind, [])):
+        if fits(*tensors):
+            return recording.run(addresses) if recording else launch(op, arguments)
+    if len(set(addresses)) < len(addresses):  # a parameter could stand for either of two inputs
+        return launch(op, arguments)
 
     with driver.keeping_journal() as journal:
-        outputs = launch(*arguments)
-    if len(_recordings) >= _CALLS_KEPT:
-        forget()
+        outputs = launch(op, arguments)
     try:
-        _recordings[key] = Recording(tensors, outputs, journal)
+        recording = Recording(tensors, outputs, journal) if journal else None
     except KeyError:
-        _recordings[key] = None
+        recording = None
+    if len(_recordings) >= _KINDS_KEPT:
+        forget()
+    fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    _recordings[kind] = [(fits, recording), *known][:_CALLS_KEPT_OF_A_KIND]
     return outputs
