@@ -78,7 +78,7 @@ def test_every_attention_tiling(dtype, tiling, nan_filled, monkeypatch):
 def test_repeated_call_is_not_planned_again(monkeypatch):
     r = Random("cuda", F16)
     shared = linear(r, 70, 64, 64, residual=True)
-    shared.residual = shared.input
+    shared.residual = shared.input.view(70, 64)
     assert_matches_reference(shared)
     assert_matches_reference(linear(r, 70, 64, 64, residual=True))
     monkeypatch.setattr(tiles, "choose", None)
