@@ -140,6 +140,9 @@ class Product:
     is_clipped: bool = False
     rotary_segments: int = 0
 
+    def __post_init__(self) -> None:
+        self.shape = dataclasses.replace(self.shape, has_residual=self.combine in ("add", "multiply"))
+
     @classmethod
     def of(
         cls,
@@ -181,12 +184,9 @@ class Product:
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(self.shape.rows):
-            forms = [(tiling, False) for tiling in tiles.menu(self.shape)]
-            forms += [
-                (tiling, True)
-                for tiling, _ in forms
-                if tiles.can_split(tiling) and self._split_cycles() is not None
-            ]
+            menu, may_split = tiles.menu(self.shape), self._split_cycles() is not None
+            forms = [(tiling, False) for tiling in menu if not tiles.spills(tiling, self.shape)]
+            forms += [(tiling, True) for tiling in menu if may_split and tiles.can_split(tiling)]
         else:
             forms = [(self.plan().tiling, self.plan().splits > 1)] if self.shape.rows else []
         needed = {self._kernel(tiling, split) for tiling, split in forms}

@@ -60,6 +60,7 @@ class Shape:
     products: int = 1
     gated: bool = False  # two weights of `columns` rows share each tile
     head_size: int = 0  # if not 0, the epilogue works on whole heads
+    has_residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,10 +151,17 @@ def can_split(tiling: Tiling) -> bool:
     return tiling.teams == tiling.cluster_size == 1
 
 
+def spills(tiling: Tiling, shape: Shape) -> bool:
+    """Whether, unsplit, the tile's sums, pieces and residual would not fit in the registers together."""
+    return shape.has_residual and tiling is IN_PIECES[-1]
+
+
 def candidates(shape: Shape, multiprocessors: int, may_split: bool) -> Iterator[Plan]:
     for tiling in menu(shape):
         for splits in range(1, MAX_SPLITS + 1 if may_split and can_split(tiling) else 2):
-            yield plan_with(tiling, shape, splits, multiprocessors)
+            plan = plan_with(tiling, shape, splits, multiprocessors)
+            if plan.splits > 1 or not spills(tiling, shape):
+                yield plan
 
 
 @functools.lru_cache(maxsize=1024)
