@@ -15,6 +15,7 @@ from benchmarks.run import PEERS
 ROOT = Path(__file__).parent.parent
 MODELS = {
     "text": "CLIP text L",
+    "layer": "One CLIP layer",
     "b32": "CLIP ViT-B/32",
     "b16": "CLIP ViT-B/16",
     "l14": "CLIP ViT-L/14",
