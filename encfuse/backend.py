@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, GraphModule
 
 from encfuse import analysis, head_start, index_checks, inductor, passes
@@ -120,17 +119,12 @@ def compile_graph(
     if analysis.is_one_call(graph):
         return traced.forward  # nothing to fuse, and eager has less overhead
     weights = Weights(traced, example_inputs)
-    with enable_python_dispatcher():  # leftovers are run on example values, whose sizes may be symbolic
-        call = _caller(graph, traced.graph, weights, settings)
+    call = _caller(graph, traced.graph, weights, settings)
     kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if isinstance(call, Replay) else set())
 
     inductor.realise_shared_glue(graph)
-    # Without this, on torch 2.11, other threads' compiled functions raise while Inductor traces with FX.
-    others_keep_running = torch._dynamo.config.patch(force_compile_during_fx_trace=True)
-    config: Any = torch.compiler.config
-    tagged = config.patch(cache_key_tag=config.cache_key_tag + weights.cache_tag)
-    with ThreadPoolExecutor(1) as builder, others_keep_running, tagged:
+    with ThreadPoolExecutor(1) as builder:
         built = builder.submit(build.build, kernels)
-        compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode)
+        compiled = inductor.compile_glue(_module_for(graph, traced), example_inputs, mode, weights.cache_tag)
         built.result()
     return lambda *args: call(compiled, args)

@@ -49,13 +49,16 @@ def realise_shared_glue(graph: Graph) -> None:
             reader.replace_input_with(node, realised)
 
 
-def compile_glue(module: GraphModule, example_inputs: Sequence[Any], mode: str | None) -> Any:
+def compile_glue(module: GraphModule, example_inputs: Sequence[Any], mode: str | None, cache_tag: str) -> Any:
     config: Any = torch.compiler.config
     # On meeting a new custom op, Inductor prints its operands and all that they came from, for a log line
     # that is off. After a chain of custom ops with residuals, that takes exponential time.
     briefly = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target)))
+    # Without this, on torch 2.11, other threads' compiled functions raise while Inductor traces with FX.
+    others_keep_running = torch._dynamo.config.patch(force_compile_during_fx_trace=True)
+    tagged = config.patch(cache_key_tag=config.cache_key_tag + cache_tag + _source_digest())
 
-    with config.patch(cache_key_tag=config.cache_key_tag + _source_digest()), briefly:
+    with others_keep_running, tagged, briefly:
         patches = {**list_mode_options(mode or "default"), **_SETTINGS}
         patches |= _KEEP_ORDER if analysis.op_calls(module.graph) else {}
         return compile_fx(module, list(example_inputs), config_patches=patches)

@@ -29,7 +29,7 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
-# Up to these depths, below these numbers of rows, plain fp32 is over twice as exact as the tensor cores.
+# Up to these depths, below these numbers of rows, cuBLAS can be twice as exact as the tensor cores.
 _PLAIN_DEPTHS = ((64, 120), (4096, 56), (checks.MAX_ROWS + 1, 32))
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from encfuse.passes.freeze import written_by
-from encfuse.passes.nodes import evaluate, is_tensor, same_layout, storage, tensors_in, value
+from encfuse.passes.nodes import is_tensor, refresh, same_layout, storage, tensors_in, value
 
 _FUNCTIONAL: dict[Any, Any] = {
     "copy_": torch.clone,  # how Dynamo hands over the result of an in-place collective
@@ -74,4 +74,4 @@ def make_functional(graph: Graph) -> None:
                 break
             maker = node
         for view in (x for x in views if x.op.startswith("call")):
-            view.meta["example_value"] = evaluate(view.target, value(view.args), value(view.kwargs))
+            refresh(view)

@@ -35,6 +35,11 @@ def evaluate(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
 
 
+def refresh(node: Node) -> None:
+    """Work out the node's example value again, from those that its operands have now."""
+    node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 

@@ -4,7 +4,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-from encfuse.passes.nodes import constant, evaluate, is_tensor, same_layout, storage, tensors_in, value
+from encfuse.passes.nodes import constant, is_tensor, refresh, same_layout, storage, tensors_in, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import SPLITS, VIEWS, match, spelled
 
@@ -22,7 +22,7 @@ def drop_idle_dropout(graph: Graph) -> None:
             node.replace_all_uses_with(call.input)
             graph.erase_node(node)
         elif node.op.startswith("call") and copies.intersection(map(storage, tensors_in(value(node)))):
-            node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))
+            refresh(node)
 
 
 def detach_new_zeros(graph: Graph) -> None:
@@ -76,4 +76,4 @@ def refresh_view(node: Node, _: Rewriter) -> None:
     call = match(node, *VIEWS, *SPLITS)
     sources = call and {storage(x) for x in tensors_in(value(call.input))}
     if sources and not sources.issuperset(map(storage, tensors_in(value(node)))):
-        node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))
+        refresh(node)

@@ -1,16 +1,14 @@
 """fp32 on the tensor cores: its accuracy, its range, and PyTorch's switches."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
-from models import build, compiled, gemma, images, inputs_for, swin, text
+from models import build, check, compiled, gemma, images, inputs_for, swin, text
 from samples import F32, Random, assert_matches_reference, attention, gated_linear, linear
 
 from encfuse import ops
 from encfuse.ops.operand import Operand
-from encfuse.testing import assert_same_answer, gemma_patches
+from encfuse.testing import gemma_patches
 
 gpu = pytest.mark.gpu
 
@@ -19,13 +17,6 @@ gpu = pytest.mark.gpu
 def precision():
     yield torch.set_float32_matmul_precision
     torch.set_float32_matmul_precision("highest")
-
-
-def check_against_float64(fast, model, inputs):
-    wide_inputs = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    eager, wide = model(**inputs), copy.deepcopy(model).double()(**wide_inputs)
-    for _ in range(3):
-        assert_same_answer(fast(**inputs), eager, wide)
 
 
 def clip(name, attention):
@@ -51,7 +42,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_same_answer(family, launched):
     model, inputs = FAMILIES[family]()
-    check_against_float64(compiled(model), model, inputs)
+    check(compiled(model), model, **inputs)
     names = " ".join(kernel.name for kernel in launched)
     assert "Linear_f32" in names and "Attention_f32" in names and "tf32" not in names
 
@@ -69,7 +60,7 @@ def test_change_of_the_switch_takes_effect(precision, launched):
     for setting, kernel in [("highest", "Linear_f32"), ("high", "Linear_tf32"), ("highest", None)]:
         precision(setting)
         launched.clear()
-        check_against_float64(fast, model, inputs)
+        check(fast, model, **inputs)
         assert any(kernel in x.name for x in launched) if kernel else not launched
 
 
