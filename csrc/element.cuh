@@ -17,7 +17,11 @@ using f32 = float;
 struct tf32;  // as a product's operand: fp32 that the user allows the tensor cores to round
 
 template <class Operand>
-using Stored = std::conditional_t<std::is_same_v<Operand, tf32>, f32, Operand>;
+struct Storage {
+  using type = std::conditional_t<std::is_same_v<Operand, tf32>, f32, Operand>;
+};
+template <class Operand>
+using Stored = Storage<Operand>::type;
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;

@@ -3,6 +3,7 @@
 
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
+#include "fp8.cuh"
 #include "row_threads.cuh"
 
 namespace encfuse {
@@ -26,6 +27,8 @@ struct LayerNormParams {
   int has_next_norm;
   BoundsAddresses input_bounds, copy_bounds[kMaxCopies];
   void* copies[kMaxCopies];  // each may be null
+  float* scales;             // this and the next are for rows that go to FP8
+  int has_norm;
 };
 
 // Rows of T, `input_stride` apart.
@@ -40,6 +43,9 @@ struct PlainRows {
 
 // Plain rows that are clipped first, and go on to a second norm and clipped copies.
 struct Sandwich : PlainRows {};
+
+// Plain rows that end as E4M3 and a scale. `Output` is what the norm, if there is one, is rounded to first.
+struct ToFp8 : PlainRows {};
 
 // The fp32 partial sums of a split matrix product, added in a fixed order so that the bits are too.
 struct Splits {
@@ -89,6 +95,21 @@ struct LayerNorm {
   template <int kRound>
   static ENCFUSE_DEVICE float row_sum(float value) {
     return Row::template reduce<kRound>(value, [](float a, float b) { return a + b; });
+  }
+
+  template <class ForEachVector>
+  static ENCFUSE_DEVICE void quantise(const Params& p, int64_t row, const Vector<Output> (&vectors)[kVectors],
+                                      ForEachVector for_each_vector) {
+    float ceiling = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kVectors * 8; ++i) ceiling = fmaxf(ceiling, fabsf(vectors[i / 8][i % 8]));
+    const Scale scale(Row::template reduce<2>(ceiling, [](float a, float b) { return fmaxf(a, b); }));
+    for_each_vector([&](int i, int column) {
+      auto at = [&](int k) { return vectors[i][k] * scale.reciprocal; };
+      auto word = [&](int k) { return pack_e4m3(at(k), at(k + 1), at(k + 2), at(k + 3)); };
+      *reinterpret_cast<uint2*>(static_cast<e4m3*>(p.output) + row * p.width + column) = {word(0), word(4)};
+      if (column == 0) p.scales[row] = scale.value;
+    });
   }
 
   static ENCFUSE_DEVICE void run(const Params& p) {
@@ -148,7 +169,14 @@ struct LayerNorm {
 
     for_each_vector([&](int i, int column) { values[i] = Source::template fetch<T>(p, row, column); });
     load_norm(p.norm);
-    if constexpr (kIsSandwich) {
+    if constexpr (std::is_same_v<Source, ToFp8>) {
+      if (p.has_norm) {
+        normalise.template operator()<0>(values, p.norm);
+      } else {
+        for_each_vector([&](int i, int) { results[i] = values[i].template to<Output>(); });
+      }
+      return quantise(p, row, results, for_each_vector);
+    } else if constexpr (kIsSandwich) {
       if (p.residual) load_addends();  // early, since it is nearly always there
       const Bounds<T> clip(p.input_bounds);
       for_each_vector([&](int i, int) { values[i] = clip(values[i]); });

@@ -5,6 +5,7 @@
 #include "dependent_launch.cuh"
 #include "linear_epilogue.cuh"
 #include "linear_fp32.cuh"
+#include "linear_fp8.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
@@ -32,7 +33,10 @@ struct Linear {
   static constexpr bool kIsFp32 = std::is_same_v<Operand, f32>;
   static constexpr bool kInPieces = kIsFp32 && Tiles::kDepthTeams > 1, kIsHalved = kIsFp32 && !kInPieces;
   static_assert(!kIsFp32 || (Tiles::kSlabs == 1 && Tiles::kTeams == 1));
-  static constexpr int kStagePanels = kIsHalved ? 2 : 1, kStageDepth = kStagePanels * kPanelColumns<T>;
+  static constexpr bool kScalesStages = std::is_same_v<Operand, Fp8<T, true>>;
+  using Multiplied = std::conditional_t<kIsFp8<Operand>, e4m3, Operand>;
+  static constexpr int kStagePanels = kIsHalved ? 2 : 1,
+                       kStageDepth = kStagePanels * kPanelColumns<Stored<Multiplied>>;
   using Block = Roles<Tiles::kTeams * Tiles::kDepthTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
@@ -146,8 +150,8 @@ struct Linear {
       auto step = [&](int number) {
 #pragma unroll
         for (int slab = 0; slab < Tiles::kSlabs; ++slab) {
-          wgmma::times_transposed<Operand>(sums[slab], input.down(slab * kWarpgroupRows).at_step(number),
-                                           weight.at_step(number));
+          wgmma::times_transposed<Multiplied>(sums[slab], input.down(slab * kWarpgroupRows).at_step(number),
+                                              weight.at_step(number));
         }
       };
       wgmma::begin();
@@ -173,24 +177,35 @@ struct Linear {
     const int warpgroup_row =
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
     constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
+    // A second set of sums, or the scales and the bias together, leave the epilogue fewer.
     constexpr int kRegisters =
-        Block::kComputeRegisters -
-        (kIsHalved ? Tiles::kColumns / 2 + 48 : 0);  // halves keep a second set of sums
+        Block::kComputeRegisters - (kIsHalved || kScalesStages ? Tiles::kColumns / 2 + 48
+                                    : kIsFp8<Operand>          ? 48
+                                                               : 0);
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
-      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, kRegisters> epilogue(
-          p, t, warpgroup_row + warp % 4 * kWarpRows);
+      const int warp_row = warpgroup_row + warp % 4 * kWarpRows;
+      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, kRegisters> epilogue(p, t,
+                                                                                               warp_row);
       Sums sums;
-      if constexpr (!kIsHalved) epilogue.load_bias(sums);
+      if constexpr (kIsFp8<Operand>) {
+#pragma unroll
+        for (auto& slab : sums) slab = {};
+      } else if constexpr (!kIsHalved) {
+        epilogue.load_bias(sums);
+      }
       wait_for_predecessor();
       let_successor_start();
       if constexpr (!kInPieces) epilogue.start();
 
       if constexpr (kIsFp32) {
         Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
+      } else if constexpr (kScalesStages) {
+        Fp8Loop<Linear, Tiles, Operand>::add_stages(p, shared, cursor, t.row + warp_row, warpgroup_row,
+                                                    sums[0]);
       } else {
         if (Tiles::kTeams == 2 && index > 0) {
           cursor.advance(t.panels);  // the other team's; depth is never split between two teams
@@ -204,6 +219,8 @@ struct Linear {
         for (auto& slab : sums) slab.pin();
         shared.handoffs[last_slot].template release<kClusterSize>();
       }
+      if constexpr (kIsFp8<Operand>)
+        Fp8Loop<Linear, Tiles, Operand>::unscale(p, t, t.row + warp_row, epilogue, sums);
       if (kInPieces && has_tile(p, index + 1)) {
         cursor.advance(t.panels);
         cutlass::arch::NamedBarrier::sync(kTurnThreads, 0);  // the first team has read the others' sums

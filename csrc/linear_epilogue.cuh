@@ -28,8 +28,11 @@ struct LinearParams {
   const void* cos;
   const void* sin;
   float head_epsilon;
-  int depth, is_plain;  // this and the rest are for fp32
+  int depth, is_plain;  // these and the matrices are for fp32
   Matrix plain_inputs[kMaxProducts], plain_weights[kMaxProducts];
+  const float* input_scales;  // this and the rest are for FP8
+  const float* weight_scales[kMaxProducts];
+  float* output_scales;
 };
 
 struct LinearTile {

@@ -22,6 +22,27 @@ struct Strips {
     return strip * kPanelColumns<T> + lane_index() % 8 * kPacketSize<T>;
   }
 
+  // In FP8, a word holds a lane's pairs from two runs of eight columns, so a vector's pairs are interleaved.
+  template <class Element>
+  static ENCFUSE_DEVICE Fragment fragment(Element element) {
+    if constexpr (sizeof(T) == 2) {
+      return Fragment::of<T>(element);
+    } else {
+      auto word = [&](int i) {
+        return pack_e4m3(element(i), element(i + 1), element(i + 4), element(i + 5));
+      };
+      return {word(0), word(2), word(8), word(10)};
+    }
+  }
+
+  static ENCFUSE_DEVICE Packet<T> in_order(const Packet<T>& staged) {
+    if constexpr (sizeof(T) > 1) return staged;
+    constexpr int kLowHalves = 0x5410, kHighHalves = 0x7632;
+    const auto& [a, b, c, d] = staged.words;
+    return {__byte_perm(a, b, kLowHalves), __byte_perm(c, d, kLowHalves), __byte_perm(a, b, kHighHalves),
+            __byte_perm(c, d, kHighHalves)};
+  }
+
   // Rounds `element(i)`, numbered as in an accumulator. Vectors past `kColumns` hold nothing of use.
   template <class Element>
   static ENCFUSE_DEVICE void transpose(int strip, uint8_t* staging, Packet<T> (&vectors)[kVectors],
@@ -31,8 +52,8 @@ struct Strips {
     for (int step = 0; step < kPanelSteps; ++step) {
       const int first = (strip * kPanelSteps + step) * kPacketSize<T>;
       if (first >= kColumns / 2) break;
-      if constexpr (sizeof(T) == 2) {
-        const auto [words] = Fragment::of<T>([&](int i) { return element(first + i); });
+      if constexpr (sizeof(T) <= 2) {
+        const auto [words] = fragment([&](int i) { return element(first + i); });
         auto* destination = staging + swizzled(lane % 16, 2 * step + lane / 16);
         cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
                                       *reinterpret_cast<cute::uint128_t*>(destination));
@@ -46,7 +67,8 @@ struct Strips {
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) vectors[i] = Packet<T>::load(staging + swizzled(row(i), lane % 8));
+    for (int i = 0; i < kVectors; ++i)
+      vectors[i] = in_order(Packet<T>::load(staging + swizzled(row(i), lane % 8)));
     __syncwarp();
   }
 };

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "accumulator.cuh"
+#include "fp8.cuh"
 
 namespace encfuse {
 
@@ -41,12 +42,14 @@ namespace wgmma {
 namespace gmma = cute::SM90::GMMA;
 
 template <class T>
-using CuteType =
-    std::conditional_t<std::is_same_v<T, f16>, cute::half_t,
-                       std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::tfloat32_t>>;
+using CuteType = std::conditional_t<
+    std::is_same_v<T, f16>, cute::half_t,
+    std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t,
+                       std::conditional_t<std::is_same_v<T, e4m3>, cute::float_e4m3_t, cute::tfloat32_t>>>;
 
+// The selectors ask only that the depth be a multiple of the instruction's.
 template <int kColumns>
-using Shape = cute::tuple<cute::Int<kWarpgroupRows>, cute::Int<kColumns>, cute::Int<kStepDepth>>;
+using Shape = cute::tuple<cute::Int<kWarpgroupRows>, cute::Int<kColumns>, cute::Int<32>>;
 
 template <class Instruction, int kColumns, size_t... kIndices, class... Operands>
 ENCFUSE_DEVICE void issue(float* sums, bool accumulate, std::index_sequence<kIndices...>,

@@ -6,6 +6,7 @@ import sys
 from encfuse.commands import bench, build, doctor
 from encfuse.commands.checkpoints import DTYPES, CheckpointError
 from encfuse.ops.build import BuildError
+from encfuse.passes.policy import HALF_TYPES
 
 
 def batch(text: str) -> int:
@@ -28,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         parsers[name].add_argument(
             "--dtype", choices=DTYPES, help="by default bfloat16 if the checkpoint is, and otherwise float16"
         )
+        parsers[name].add_argument("--precision", choices=HALF_TYPES, help="encfuse's option of that name")
     parsers["bench"].add_argument(
         "--batch", dest="batches", nargs="+", type=batch, default=[1, 32], metavar="N", help="default: 1 32"
     )

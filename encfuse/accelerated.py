@@ -1,5 +1,6 @@
 """`accelerate` and `restore`: compile the encoder towers of a model or a pipeline where they stand."""
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -49,7 +50,7 @@ class _Accelerated:
     """Takes the place that `nn.Module.compile` uses, which copies, pickles and state dicts leave out."""
 
     def __init__(self, module: nn.Module, options: dict[str, Any], warn: Callable[[], None]) -> None:
-        self.options = options
+        self.options = copy.deepcopy(options)
         self.replaced = module._compiled_call_impl
         self._module = weakref.ref(module)  # a cycle would keep the weights until a garbage collection
         self._warn = warn
@@ -64,7 +65,8 @@ class _Accelerated:
     def _start_afresh(self, module: nn.Module) -> None:
         compile_graph = functools.partial(backend.compile_graph, options=self.options)
         self._compiled = compiled_caller(compile_graph, self._policy)
-        if towers.window_of(module) and not hooks.any_since(module, 0):  # a hook would see the checks
+        # A hook would see the checks of each size, and a lower precision would fail them.
+        if towers.window_of(module) and not hooks.any_since(module, 0) and not self.options.get("precision"):
             self._compiled = Resizing(module, self._compiled, compile_graph, self._policy)
 
     def _look_for_new_hooks(self, module: nn.Module) -> None:
@@ -97,6 +99,12 @@ def _restore(module: nn.Module) -> None:
         del module._compiled_call_impl
         if call.replaced:
             module._compiled_call_impl = call.replaced
+
+
+def options_in(model: Any) -> dict[str, Any]:
+    """Those of the model's first accelerated tower."""
+    calls = (x._compiled_call_impl for x in (model.modules() if isinstance(model, nn.Module) else ()))
+    return next((call.options for call in calls if isinstance(call, _Accelerated)), {})
 
 
 def _outermost_modules(model: Any) -> list[nn.Module]:

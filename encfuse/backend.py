@@ -1,5 +1,6 @@
 """The `torch.compile` backend."""
 
+import dataclasses
 import functools
 import logging
 import warnings
@@ -8,15 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from encfuse import analysis, head_start, index_checks, inductor, passes
-from encfuse.ops import build, copy_inputs, driver
+from encfuse.ops import build, copy_inputs, driver, fp8
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import OPS
 from encfuse.options import Options
 from encfuse.passes.freeze import NEEDS_GRADIENTS
 from encfuse.passes.nodes import LEFT_BECAUSE, tensors_in, value
+from encfuse.passes.policy import Precision
 from encfuse.passes.spellings import spelling_name
 from encfuse.replay import Replay
 from encfuse.weights import Weights
@@ -37,6 +39,14 @@ def _module_for(graph: Graph, traced: GraphModule) -> GraphModule:
     return module
 
 
+def _precision_on_device(graph: Graph, precision: Precision) -> Precision:
+    """On the CPU, FP8's references tell its accuracy. On a GPU without kernels they would only be slow."""
+    devices = (x.device for x in tensors_in(value(graph.find_nodes(op="placeholder"))) if x.is_cuda)
+    if precision.fp8_groups and not all(map(driver.has_kernels, devices)):
+        return dataclasses.replace(precision, fp8_groups=frozenset())
+    return precision
+
+
 def _warn_of_gradients(graph: Graph) -> None:
     if any(
         node.meta.get(LEFT_BECAUSE) == NEEDS_GRADIENTS and spelling_name(node) == "linear"
@@ -55,9 +65,13 @@ def _bind_ops(graph: Graph) -> set[Kernel]:
     for node, call in zip([x for x in graph.nodes if x.target in OPS], analysis.op_calls(graph), strict=True):
         if driver.has_kernels(next(call.tensors()).device):
             kernels |= call.kernels()
-        else:
+        elif not _touches_fp8(node):  # Inductor's C++ gets the scales of a ragged last block wrong
             node.target = _reference(node.target)
     return kernels
+
+
+def _touches_fp8(node: Node) -> bool:
+    return any(x.dtype == fp8.DTYPE for x in tensors_in(value([node, *node.all_input_nodes])))
 
 
 @functools.cache
@@ -114,7 +128,7 @@ def compile_graph(
     settings = Options.parse(options)
     _keep_graphs_in_order()
     graph = analysis.copy_graph(traced.graph)
-    passes.rewrite(graph)
+    passes.rewrite(graph, _precision_on_device(graph, settings.precision))
     _warn_of_gradients(graph)
     if analysis.is_one_call(graph):
         return traced.forward  # nothing to fuse, and eager has less overhead

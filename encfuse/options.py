@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from encfuse.passes.policy import MODELS_OWN, Precision
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    precision: Precision = MODELS_OWN
     cuda_graphs: bool = True
     graph_memory_mb: float = 2048
 
@@ -22,4 +25,5 @@ class Options:
         for name in options or {}:
             if name not in known:
                 raise ValueError(f"encfuse has no option {name!r}; its options are {', '.join(known)}")
-        return cls(**(options or {}))
+        given = dict(options or {})
+        return cls(Precision.parse(given.pop("precision", None)), **given)

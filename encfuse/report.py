@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule
 
-from encfuse import analysis, passes
+from encfuse import accelerated, analysis, passes
+from encfuse.options import Options
 from encfuse.passes.freeze import target_name
 from encfuse.passes.nodes import LEFT_BECAUSE, module_path
 from encfuse.tracing import Policy, compiled_caller
@@ -58,13 +59,15 @@ class Report:
         return "\n".join(lines)
 
 
-def rewritten_graphs(model: Callable[..., Any], args: Any, kwargs: Any, policy: Policy) -> list[Graph]:
+def rewritten_graphs(
+    model: Callable[..., Any], args: Any, kwargs: Any, policy: Policy, options: Options
+) -> list[Graph]:
     """Call the model once, uncompiled and without gradients, and return what the passes make of it."""
     graphs = []
 
     def backend(module: GraphModule, _inputs: Any) -> Callable[..., Any]:
         graphs.append(analysis.copy_graph(module.graph))
-        passes.rewrite(graphs[-1])
+        passes.rewrite(graphs[-1], options.precision)
         return module.forward
 
     with torch.no_grad():
@@ -72,10 +75,20 @@ def rewritten_graphs(model: Callable[..., Any], args: Any, kwargs: Any, policy: 
     return graphs
 
 
+def _options_of(model: Any) -> Options:
+    """Those that `torch.compile` or `accelerate` was given for the model, or for the owner of the method."""
+    compiler: Any = getattr(getattr(model, "dynamo_ctx", None), "callback", None)
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    if getattr(compiler, "compiler_name", None) == "encfuse":
+        return Options.parse(getattr(compiler, "kwargs", {}).get("options"))
+    return Options.parse(accelerated.options_in(getattr(model, "__self__", model)))
+
+
 @torch.no_grad()
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Call the model once, uncompiled and without gradients, and report what encfuse would make of it."""
     report = Report()
-    for graph in rewritten_graphs(model, args, kwargs, Policy()):
+    for graph in rewritten_graphs(model, args, kwargs, Policy(), _options_of(model)):
         report._add(graph)
     return report

@@ -7,6 +7,7 @@ from encfuse.ops.geglu import geglu
 from encfuse.ops.layer_norm import layer_norm
 from encfuse.ops.linear import linear
 from encfuse.ops.linear_norm import linear_norm
+from encfuse.ops.linear_quantise import linear_quantise
 from encfuse.ops.masked_softmax import masked_softmax
 from encfuse.ops.mlp import mlp
 from encfuse.ops.parallel_linear import parallel_linear
@@ -14,6 +15,7 @@ from encfuse.ops.patch_embed import patch_embed
 from encfuse.ops.patch_merge import patch_merge
 from encfuse.ops.pool_tokens import pool_tokens
 from encfuse.ops.qkv_heads import qkv_heads
+from encfuse.ops.quantise import quantise
 from encfuse.ops.quick_gelu import quick_gelu
 from encfuse.ops.sandwich_norm import sandwich_norm
 from encfuse.ops.window_attention import window_attention
@@ -26,6 +28,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_norm",
+    "linear_quantise",
     "masked_softmax",
     "mlp",
     "parallel_linear",
@@ -33,6 +36,7 @@ __all__ = [
     "patch_merge",
     "pool_tokens",
     "qkv_heads",
+    "quantise",
     "quick_gelu",
     "sandwich_norm",
     "window_attention",

@@ -2,7 +2,6 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import bounds, checks, product
@@ -15,7 +14,8 @@ class GatedLinear(Op[Tensor]):
     """`activation(gate) * up`, where `weights` and `biases` are those of the gate and of the up projection.
 
     `inputs` holds their one input, or one for each. `bounds` is empty, or holds the lower and upper bounds of
-    the gate, of the up projection, and of the result; any may be None.
+    the gate, of the up projection, and of the result; any may be None. With `scales`, the one input is FP8
+    from `quantise`, and so are the products.
     """
 
     inputs: Sequence[Tensor]
@@ -23,25 +23,29 @@ class GatedLinear(Op[Tensor]):
     biases: Sequence[Tensor | None]
     bounds: Sequence[Tensor | None]
     activation: str = "gelu_tanh"
+    scales: Tensor | None = None
 
     def check(self) -> None:
-        product.check_parallel(self.inputs, self.weights, self.biases, counts=(2,))
-        bounds.check("bounds", self.bounds, (0, 3), self.inputs[0])
+        product.check_parallel(self.inputs, self.weights, self.biases, (2,), self.scales)
+        bounds.check("bounds", self.bounds, (0, 3), self.weights[0])
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
 
     def check_kernel(self) -> None:
-        product.check_kernel(self.inputs[0], self.weights[0])
+        product.check_kernel(self.inputs[0], self.weights[0], self.scales)
 
     def allocate(self) -> Tensor:
-        return self.inputs[0].new_empty(product.output_shape(self.inputs[0], self.weights[0]))
+        return self.weights[0].new_empty(product.output_shape(self.inputs[0], self.weights[0]))
 
     def reference(self) -> Tensor:
         limits = bounds.pairs(self.bounds, 3)
         gate, up = (
-            bounds.clip(F.linear(self.inputs[-i], self.weights[i], self.biases[i]), *limits[i])
+            bounds.clip(
+                product.reference(self.inputs[-i], self.weights[i], self.biases[i], self.scales), *limits[i]
+            )
             for i in (0, 1)
         )
-        return bounds.clip(product.ACTIVATIONS[self.activation](gate) * up, *limits[2]).contiguous()
+        gated = (product.ACTIVATIONS[self.activation](gate) * up).to(self.weights[0].dtype)
+        return bounds.clip(gated, *limits[2]).contiguous()
 
     def flops(self) -> int:
         return 2 * product.flops(self.inputs[0], self.weights[0])
@@ -49,7 +53,8 @@ class GatedLinear(Op[Tensor]):
     def _products(self) -> list[product.Product]:
         """Two inputs would crowd one tile's stages, so each gets a launch of its own."""
         plain = dataclasses.replace(
-            product.Product.of(self.inputs[0], self.weights[:1]), is_clipped=bool(self.bounds)
+            product.Product.of(self.inputs[0], self.weights[:1], scales=self.scales),
+            is_clipped=bool(self.bounds),
         )
         if len(self.inputs) == 2:
             return [plain, dataclasses.replace(plain, activation=self.activation, combine="multiply")]

@@ -42,6 +42,7 @@ C_TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float32: "f32",
+    torch.float8_e4m3fn: "e4m3",
     torch.bool: "uint8_t",
     torch.uint8: "uint8_t",
     torch.int32: "int32_t",

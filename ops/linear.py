@@ -2,7 +2,6 @@ import dataclasses
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import checks, product
@@ -15,7 +14,7 @@ class Linear(Op[Tensor]):
     """`activation(input @ weight.T + bias) + residual`.
 
     `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu". An fp32 `residual` gives an
-    fp32 result.
+    fp32 result. With `scales`, `input` is FP8 from `quantise` or `linear_quantise`, and so is the product.
     """
 
     input: Tensor
@@ -23,22 +22,24 @@ class Linear(Op[Tensor]):
     bias: Tensor | None = None
     activation: str = "none"
     residual: Tensor | None = None
+    scales: Tensor | None = None
 
     def check(self) -> None:
-        product.check_operands(self.input, self.weight, self.bias, self.residual)
+        product.check_operands(self.input, self.weight, self.bias, self.residual, self.scales)
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
 
     def check_kernel(self) -> None:
-        product.check_kernel(self.input, self.weight)
+        product.check_kernel(self.input, self.weight, self.scales)
 
     def result_dtype(self) -> torch.dtype:
-        return (self.input if self.residual is None else self.residual).dtype
+        return (self.weight if self.residual is None else self.residual).dtype
 
     def allocate(self) -> Tensor:
         return self.input.new_empty(product.output_shape(self.input, self.weight), dtype=self.result_dtype())
 
     def reference(self) -> Tensor:
-        output = product.ACTIVATIONS[self.activation](F.linear(self.input, self.weight, self.bias))
+        projected = product.reference(self.input, self.weight, self.bias, self.scales)
+        output = product.ACTIVATIONS[self.activation](projected).to(self.result_dtype())
         return (output if self.residual is None else output + self.residual).contiguous()
 
     def flops(self) -> int:
@@ -46,7 +47,7 @@ class Linear(Op[Tensor]):
 
     def as_product(self) -> product.Product:
         combine = "nothing" if self.residual is None else "add"
-        plain = product.Product.of(self.input, [self.weight], self.activation, combine)
+        plain = product.Product.of(self.input, [self.weight], self.activation, combine, self.scales)
         return dataclasses.replace(plain, dtype=self.result_dtype())
 
     def kernels(self) -> set[Kernel]:

@@ -14,9 +14,10 @@ class Operand(enum.Enum):
     BF16 = "bf16"
     TF32 = "tf32"
     F32 = "f32"  # as three narrower products: see csrc/pieces.cuh
+    E4M3 = "e4m3"
 
     def __init__(self, c_type: str) -> None:
-        self.element_bytes = 2 if c_type.endswith("16") else 4
+        self.element_bytes = 1 if c_type == "e4m3" else 2 if c_type.endswith("16") else 4
         self.panel_columns = PANEL_ROW_BYTES // self.element_bytes
 
     def __str__(self) -> str:

@@ -1,7 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import product
@@ -11,36 +10,43 @@ from encfuse.ops.op import Op, register
 
 @dataclass
 class ParallelLinear(Op[list[Tensor]]):
-    """`input @ weight.T + bias` for up to three weights of one shape, such as Q, K and V, in one launch."""
+    """`input @ weight.T + bias` for up to three weights of one shape, such as Q, K and V, in one launch.
+
+    With `scales`, `input` is FP8 from `quantise`, and so are the products.
+    """
 
     input: Tensor
     weights: Sequence[Tensor]
     biases: Sequence[Tensor | None]
+    scales: Tensor | None = None
 
     def check(self) -> None:
-        product.check_parallel([self.input], self.weights, self.biases, range(1, product.MAX_PRODUCTS + 1))
+        counts = range(1, product.MAX_PRODUCTS + 1)
+        product.check_parallel([self.input], self.weights, self.biases, counts, self.scales)
 
     def check_kernel(self) -> None:
-        product.check_kernel(self.input, self.weights[0])
+        product.check_kernel(self.input, self.weights[0], self.scales)
 
     def allocate(self) -> list[Tensor]:
-        return [self.input.new_empty(product.output_shape(self.input, weight)) for weight in self.weights]
+        return [weight.new_empty(product.output_shape(self.input, weight)) for weight in self.weights]
 
     def reference(self) -> list[Tensor]:
         return [
-            F.linear(self.input, *pair).contiguous() for pair in zip(self.weights, self.biases, strict=True)
+            product.reference(self.input, weight, bias, self.scales).to(weight.dtype).contiguous()
+            for weight, bias in zip(self.weights, self.biases, strict=True)
         ]
 
     def flops(self) -> int:
         return sum(product.flops(self.input, weight) for weight in self.weights)
 
+    def _product(self) -> product.Product:
+        return product.Product.of(self.input, self.weights, scales=self.scales)
+
     def kernels(self) -> set[Kernel]:
-        return product.Product.of(self.input, self.weights).kernels()
+        return self._product().kernels()
 
     def launch(self, outputs: list[Tensor]) -> None:
-        product.Product.of(self.input, self.weights).launch(
-            [self.input] * len(outputs), self.weights, self.biases, outputs
-        )
+        self._product().launch([self.input] * len(outputs), self.weights, self.biases, outputs)
 
 
 parallel_linear = register(ParallelLinear)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import checks, driver, halve, lookahead, rows, tiles
+from encfuse.ops import checks, driver, fp8, halve, lookahead, rows, tiles
 from encfuse.ops.kernel import (
     Bounds,
     Divisor,
@@ -74,15 +74,33 @@ _Params = parameters(
     is_plain=Int,
     plain_inputs=Matrix * MAX_PRODUCTS,
     plain_weights=Matrix * MAX_PRODUCTS,
+    input_scales=Pointer,
+    weight_scales=Pointer * MAX_PRODUCTS,
+    output_scales=Pointer,
 )
 
 
-def check_operands(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+def _check_input(
+    input: Tensor, weight: Tensor, scales: Tensor | None, may_have_blocks: bool = False
+) -> Tensor:
+    """Return a tensor with the dtype and the device that the other operands must have."""
     checks.floating("input", input, min_dims=1)
+    if scales is None:
+        return input
+    fp8.check(input, scales, may_have_blocks)
+    checks.floating("weight", weight)
+    checks.on_device("weight", weight, input)
+    return weight
+
+
+def check_operands(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, scales: Tensor | None = None
+) -> None:
+    like = _check_input(input, weight, scales, may_have_blocks=True)
     checks.dimensions("weight", weight, "outputs", "inputs")
-    checks.operand("weight", weight, (weight.shape[0], input.shape[-1]), input)
-    checks.operand("bias", bias, weight.shape[:1], input)
-    checks.typed("residual", residual, output_shape(input, weight), checks.own_or_fp32(input.dtype), input)
+    checks.operand("weight", weight, (weight.shape[0], input.shape[-1]), like)
+    checks.operand("bias", bias, weight.shape[:1], like)
+    checks.typed("residual", residual, output_shape(input, weight), checks.own_or_fp32(like.dtype), like)
 
 
 def check_parallel(
@@ -90,24 +108,34 @@ def check_parallel(
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     counts: Sequence[int],
+    scales: Tensor | None = None,
 ) -> None:
     """Projections of one shape, of one input or of one each."""
     checks.length("weights", weights, counts)
     checks.length("biases", biases, [len(weights)])
-    checks.length("inputs", inputs, {1, len(weights)})
-    checks.floating("input", inputs[0], min_dims=1)
+    checks.length("inputs", inputs, {1, len(weights) if scales is None else 1})
+    like = _check_input(inputs[0], weights[0], scales)
     checks.dimensions("weights[0]", weights[0], "outputs", "inputs")
     for index, input in enumerate(inputs[1:], 1):
         checks.operand(f"inputs[{index}]", input, inputs[0].shape, inputs[0])
     shape = (weights[0].shape[0], inputs[0].shape[-1])
     for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        checks.operand(f"weights[{index}]", weight, shape, inputs[0])
-        checks.operand(f"biases[{index}]", bias, shape[:1], inputs[0])
+        checks.operand(f"weights[{index}]", weight, shape, like)
+        checks.operand(f"biases[{index}]", bias, shape[:1], like)
 
 
-def check_kernel(input: Tensor, weight: Tensor) -> None:
-    checks.kernel_dtype("input", input.dtype)
-    checks.kernel_width("the width of `input`", input.shape[-1])
+def check_narrow(weight: Tensor) -> None:
+    if weight.element_size() != 2:
+        raise checks.Unsupported(f"`weight` is {weight.dtype}; beside FP8 the kernel takes fp16 and bf16")
+
+
+def check_kernel(input: Tensor, weight: Tensor, scales: Tensor | None = None) -> None:
+    if scales is None:
+        checks.kernel_dtype("input", input.dtype)
+        checks.kernel_width("the width of `input`", input.shape[-1])
+    else:
+        check_narrow(weight)
+        checks.kernel_width("the width of `input`", input.shape[-1], rows.MAX_WIDTH, fp8.WIDTH_MULTIPLE)
     checks.kernel_width("the number of rows of `weight`", weight.shape[0])
     checks.kernel_rows("input", row_count(input))
 
@@ -116,15 +144,27 @@ def output_shape(input: Tensor, weight: Tensor) -> tuple[int, ...]:
     return (*input.shape[:-1], weight.shape[0])
 
 
+def reference(input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    return F.linear(input, weight, bias) if scales is None else fp8.linear(input, scales, weight, bias)
+
+
 def flops(input: Tensor, weight: Tensor) -> int:
     return 2 * input.numel() * weight.shape[0]
 
 
 @functools.cache
-def _specialise(operand: Operand, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...]) -> Kernel:
+def _specialise(operand: str, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...]) -> Kernel:
     tiling_name = instance("Tiling", *dataclasses.astuple(tiling))
     type_name = instance("Linear", operand, tiling_name, instance(*epilogue) if epilogue[1:] else epilogue[0])
     return Kernel(header, type_name, _Params, tiling.cluster_size)
+
+
+def _quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Afresh on every call, since the weight may have changed."""
+    values = driver.scratch(weight, weight.shape, fp8.DTYPE)
+    scales = driver.scratch(weight, weight.shape[:1], torch.float32)
+    rows.quantise(weight, None, values, scales)
+    return values, scales
 
 
 @dataclass(slots=True)
@@ -139,6 +179,8 @@ class Product:
     norm: rows.Norm | None = None
     is_clipped: bool = False
     rotary_segments: int = 0
+    scales: Tensor | None = None  # of an FP8 input
+    weight_dtype: torch.dtype = torch.bfloat16  # beside an FP8 input
 
     def __post_init__(self) -> None:
         self.shape = dataclasses.replace(self.shape, has_residual=self.combine in ("add", "multiply"))
@@ -150,10 +192,14 @@ class Product:
         weights: Sequence[Tensor],
         activation: str = "none",
         combine: str = "nothing",
+        scales: Tensor | None = None,
     ) -> "Product":
         columns, depth = map(int, weights[0].shape)
         shape = tiles.Shape(Operand.of(input.dtype), row_count(input), columns, depth, len(weights))
-        return cls(input.dtype, input.device, shape, activation, combine)
+        if scales is None:
+            return cls(input.dtype, input.device, shape, activation, combine)
+        shape, dtype = dataclasses.replace(shape, scaled_by_stage=int(scales.shape[-1]) > 1), weights[0].dtype
+        return cls(dtype, input.device, shape, activation, combine, scales=scales, weight_dtype=dtype)
 
     def _split_cycles(self) -> float | None:
         """The row kernel adds up splits, so they come free where it runs anyway, for the norm."""
@@ -166,21 +212,17 @@ class Product:
         return tiles.choose(self.shape, driver.multiprocessors(self.device), self._split_cycles())
 
     def _kernel(self, tiling: tiles.Tiling, split: bool) -> Kernel:
-        if self.shape.head_size:
-            return _specialise(
-                self.shape.operand,
-                tiling,
-                "qkv_heads.cuh",
-                ("NormedHeads", self.shape.head_size, self.rotary_segments),
-            )
-        finished = (
-            "Finished",
-            self.dtype,
-            f"Activation::{self.activation}",
-            f"Combine::{self.combine}",
-            self.is_clipped,
+        shape, operand = self.shape, str(self.shape.operand)
+        if self.scales is not None:
+            operand = instance("Fp8", self.weight_dtype, shape.scaled_by_stage)
+        if shape.head_size:
+            heads = ("NormedHeads", shape.head_size, self.rotary_segments)
+            return _specialise(operand, tiling, "qkv_heads.cuh", heads)
+        steps = f"Activation::{self.activation}", f"Combine::{self.combine}"
+        whole = (
+            ("Quantised", *steps) if shape.quantises else ("Finished", self.dtype, *steps, self.is_clipped)
         )
-        return _specialise(self.shape.operand, tiling, "linear.cuh", ("Partial",) if split else finished)
+        return _specialise(operand, tiling, "linear.cuh", ("Partial",) if split else whole)
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(self.shape.rows):
@@ -192,6 +234,8 @@ class Product:
         needed = {self._kernel(tiling, split) for tiling, split in forms}
         if any(tiles.is_halved(tiling, self.shape) for tiling, _ in forms):
             needed.add(halve.kernel(self.shape.depth))
+        if forms and self.scales is not None:
+            needed |= rows.quantise_kernels(self.weight_dtype, None, self.shape.columns, self.shape.depth)
         if any(split for _, split in forms):
             needed |= rows.split_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
         if self.norm and not all(split for _, split in forms):
@@ -220,10 +264,13 @@ class Product:
             sums = [driver.scratch(outputs[0], (plan.splits, shape.rows, shape.columns), torch.float32)]
 
         count, loaded = len(inputs), [*inputs, *weights]
-        plain = list(map(halve.describe, loaded))
+        ceilings: Sequence[Tensor | None] = [None] * len(loaded)
+        input_scales, weight_scales = dense(self.scales), tuple[Tensor, ...]()
         if tiles.is_halved(plan.tiling, shape):
             loaded, ceilings = halve.launch(loaded)
-            plain = list(map(halve.describe, [*inputs, *weights], ceilings))
+        elif input_scales is not None:
+            loaded[count:], weight_scales = zip(*map(_quantise_weight, weights), strict=True)
+        plain = list(map(halve.describe, [*inputs, *weights], ceilings))
 
         weight_rows = plan.tiling.columns // (1 + shape.gated)
         params = _Params(
@@ -251,6 +298,8 @@ class Product:
             is_plain=any(shape.rows < below and shape.depth <= depth for below, depth in _PLAIN_DEPTHS),
             plain_inputs=tuple(plain[:count]),
             plain_weights=tuple(plain[count:]),
+            input_scales=driver.address(input_scales),
+            weight_scales=tuple(map(driver.address, weight_scales)),
             **epilogue_fields,
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import bounds, checks, driver, halve, product, rows
@@ -21,7 +20,8 @@ class QkvHeads(Op[list[Tensor]]):
 
     `inputs` holds one input, or one for each. `bounds` is empty, or holds a lower and an upper bound for
     each. `cos` and `sin` are (..., head size). The rotation is `x * cos + rotate_half(x) * sin` within each
-    of `segments` equal runs of a head's channels.
+    of `segments` equal runs of a head's channels. With `scales`, the one input is FP8 from `quantise`, and
+    so are the products.
     """
 
     inputs: Sequence[Tensor]
@@ -33,17 +33,18 @@ class QkvHeads(Op[list[Tensor]]):
     cos: Tensor
     sin: Tensor
     segments: int = 1
+    scales: Tensor | None = None
 
     def _inputs(self) -> list[Tensor]:
         return list(self.inputs) * (3 // len(self.inputs))
 
     def check(self) -> None:
-        product.check_parallel(self.inputs, self.weights, self.biases, counts=(3,))
-        like = self.inputs[0]
+        product.check_parallel(self.inputs, self.weights, self.biases, (3,), self.scales)
+        like = self.weights[0]
         bounds.check("bounds", self.bounds, (0, 3), like)
         checks.floating("cos", self.cos, min_dims=1)
         size = self.cos.shape[-1]
-        checks.operand("cos", self.cos, (*like.shape[:-1], size), like)
+        checks.operand("cos", self.cos, (*self.inputs[0].shape[:-1], size), like)
         checks.operand("sin", self.sin, self.cos.shape, like)
         if not size or self.weights[0].shape[0] % size or self.segments < 1 or size % (2 * self.segments):
             raise ValueError(f"`cos` gives head size {size}, which does not suit `weights` or `segments`")
@@ -52,7 +53,7 @@ class QkvHeads(Op[list[Tensor]]):
             checks.operand(f"norm_weights[{index}]", weight, (size,), like)
 
     def check_kernel(self) -> None:
-        product.check_kernel(self.inputs[0], self.weights[0])
+        product.check_kernel(self.inputs[0], self.weights[0], self.scales)
         checks.kernel_width("the width of `inputs[0]`", self.inputs[0].shape[-1], halve.MAX_DEPTH)
         checks.kernel_width(
             "the head size of `cos`",
@@ -76,7 +77,10 @@ class QkvHeads(Op[list[Tensor]]):
 
     def reference(self) -> list[Tensor]:
         operands = zip(self._inputs(), self.weights, self.biases, bounds.pairs(self.bounds, 3), strict=True)
-        projected = (bounds.clip(F.linear(x, weight, bias), *limits) for x, weight, bias, limits in operands)
+        projected = (
+            bounds.clip(product.reference(x, weight, bias, self.scales).to(weight.dtype), *limits)
+            for x, weight, bias, limits in operands
+        )
         query, key, value = (
             rows.Norm(weight, None, self.eps, centred=False).reference(x.unflatten(-1, self._heads()))
             for x, weight in zip(projected, self.norm_weights, strict=True)
@@ -87,7 +91,7 @@ class QkvHeads(Op[list[Tensor]]):
         return 3 * product.flops(self.inputs[0], self.weights[0])
 
     def _product(self) -> product.Product:
-        plain = product.Product.of(self.inputs[0], self.weights)
+        plain = product.Product.of(self.inputs[0], self.weights, scales=self.scales)
         shape = dataclasses.replace(plain.shape, head_size=int(self.cos.shape[-1]))
         return dataclasses.replace(plain, shape=shape, rotary_segments=self.segments)
 

@@ -1,5 +1,6 @@
 """Launch the row kernel of csrc/layer_norm.cuh, which normalises rows and adds up split products."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,6 +49,8 @@ _Params = parameters(
     input_bounds=Bounds,
     copy_bounds=Bounds * MAX_COPIES,
     copies=Pointer * MAX_COPIES,
+    scales=Pointer,
+    has_norm=Int,
 )
 
 
@@ -134,6 +137,14 @@ sandwich_kernels = functools.partial(_kernels, source="Sandwich")
 merge_kernels = functools.partial(_kernels, source="MergedPatches")
 
 
+def _unrounded(norm: Norm | None) -> Norm:
+    return dataclasses.replace(norm or NO_NORM, dtype=torch.float32)
+
+
+def quantise_kernels(dtype: torch.dtype, norm: Norm | None, rows: int, width: int) -> set[Kernel]:
+    return _kernels(dtype, _unrounded(norm), rows, width, "ToFp8")
+
+
 def _launch(
     source: str,
     input: Tensor,
@@ -143,7 +154,7 @@ def _launch(
     normed: Tensor | None,
     **source_fields: Any,
 ) -> None:
-    like = input if source in ("PlainRows", "Sandwich") else normed if kept is None else kept
+    like = input if source in ("PlainRows", "Sandwich", "ToFp8") else normed if kept is None else kept
     assert like is not None
     rows, width, norm = row_count(like), like.shape[-1], norm or NO_NORM
     types = norm.types((like if source == "Splits" else input).dtype)
@@ -164,6 +175,12 @@ def _launch(
 def normalise(matrix: Tensor, norm: Norm, normed: Tensor, residual: Tensor | None = None) -> None:
     """`normed = norm(matrix) + residual`."""
     _launch("PlainRows", matrix, dense(residual), None, norm, normed)
+
+
+def quantise(matrix: Tensor, norm: Norm | None, values: Tensor, scales: Tensor) -> None:
+    """`values * scales` is `norm(matrix)`, rounded to FP8."""
+    fields = {"scales": scales.data_ptr(), "has_norm": norm is not None}
+    _launch("ToFp8", matrix, None, None, _unrounded(norm), values, **fields)
 
 
 def add_splits(

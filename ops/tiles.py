@@ -50,6 +50,12 @@ FEW_ROWS = (
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
 IN_PIECES = tuple(Tiling(64, columns, 1, 1, 1, 2, depth_teams=2) for columns in (32, 40, 48))
 
+# In FP8 the scales take registers from wider tiles, and a scale for each stage needs a second set of sums.
+SCALED_BY_ROW = (MANY_ROWS[1],)
+SCALED_BY_STAGE = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192))
+# An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
+QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -61,6 +67,8 @@ class Shape:
     gated: bool = False  # two weights of `columns` rows share each tile
     head_size: int = 0  # if not 0, the epilogue works on whole heads
     has_residual: bool = False
+    scaled_by_stage: bool = False
+    quantises: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,8 @@ def is_halved(tiling: Tiling, shape: Shape) -> bool:
 
 def _stages(tiling: Tiling, shape: Shape, tile_rows: int, panels_per_block: int) -> tuple[int, int]:
     """How many fit and are of use, and the shared memory that the block then needs."""
-    staging_row_bytes = max(2 * (shape.head_size * shape.operand.element_bytes | 16), PANEL_ROW_BYTES)
+    head_bytes = shape.head_size * max(shape.operand.element_bytes, 2)
+    staging_row_bytes = max(2 * (head_bytes | 16), PANEL_ROW_BYTES)
     fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * staging_row_bytes
     fixed_bytes += (tiling.depth_teams - 1) * tiling.rows * tiling.columns * 4  # the other teams' sums
     input_panels, weight_panels = 1 + is_halved(tiling, shape), 1 + (shape.operand is Operand.F32)
@@ -142,6 +151,10 @@ def menu(shape: Shape) -> tuple[Tiling, ...]:
             return (Tiling(128, 2 * shape.head_size, 1, 2, 2, 1),)
         warpgroups = 2 if shape.head_size <= 72 else 1  # as many as leave room for two stages
         return (Tiling(64 * warpgroups, 2 * shape.head_size, warpgroups, 1, 2, 1),)
+    if shape.quantises:
+        return (QUANTISING[shape.gated],)
+    if shape.operand is Operand.E4M3:
+        return SCALED_BY_STAGE if shape.scaled_by_stage else SCALED_BY_ROW
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
     tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)

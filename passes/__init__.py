@@ -9,8 +9,10 @@ from encfuse.passes import (
     attention,
     autocast,
     clipping,
+    fp8,
     freeze,
     gated_linear,
+    groups,
     in_place,
     layer_norm,
     linear,
@@ -22,6 +24,7 @@ from encfuse.passes import (
     patch_embed,
     patch_merge,
     pool_tokens,
+    precision,
     qkv_heads,
     reshapes,
     residual,
@@ -31,7 +34,17 @@ from encfuse.passes import (
     tidy,
     window_attention,
 )
+from encfuse.passes.policy import MODELS_OWN, Precision
 from encfuse.passes.rewriter import Rewriter, Rule
+
+_FOR_PRECISION: tuple[Rule, ...] = (
+    groups.label,
+    precision.widen_residual,
+    precision.narrow_product,
+    precision.narrow_norm,
+    fp8.use_fp8,
+    fp8.fuse_quantise,
+)
 
 RULES: tuple[Rule, ...] = (
     # Tidy.
@@ -66,6 +79,7 @@ RULES: tuple[Rule, ...] = (
     linear.fuse_activation,
     residual.fuse_residual,
     reshapes.sink_reshape,
+    *_FOR_PRECISION,
     sandwich_norm.fuse_sandwich,
     mlp.fuse_mlp,
     linear_norm.fuse_linear_norm,
@@ -78,15 +92,16 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: Graph, policy: Precision = MODELS_OWN) -> None:
     sizes.fix_image_sizes(graph)
     sizes.fold_sizes(graph)
     tidy.drop_idle_dropout(graph)
     tidy.detach_new_zeros(graph)
     in_place.make_functional(graph)
     freeze.freeze(graph)
-    rewriter = Rewriter(graph)
-    idle = () if autocast.is_used_in(graph) else autocast.RULES
+    rewriter = Rewriter(graph, policy)
+    idle = set[Rule]() if autocast.is_used_in(graph) else set(autocast.RULES)
+    idle = idle | {*_FOR_PRECISION} if policy == MODELS_OWN else idle - {autocast.gather_casts}
     for rule in RULES:
         if rule not in idle:
             rewriter.apply(rule)

@@ -12,7 +12,7 @@ from encfuse.passes.spellings import match_op
 def fuse_linear_norm(node: Node, rewriter: Rewriter) -> None:
     norm = match_plain_norm(node)
     linear = norm and match_op(norm["input"], Linear)
-    if not norm or not linear or linear.pop("activation") != "none":
+    if not norm or not linear or linear.pop("activation") != "none" or linear.pop("scales"):
         return
     rewriter.move_before(norm["input"])
     both = rewriter.emit(LinearNorm, **linear, **norm_arguments(norm), norm_dtype=norm["dtype"])

@@ -17,7 +17,7 @@ def fuse_parallel_linear(node: Node, rewriter: Rewriter) -> None:
         for reader in sorted(first["input"].users)
         if reader >= node
         and (linear := match_plain_linear(reader))
-        and linear["input"] is first["input"]
+        and (linear["input"], linear["scales"]) == (first["input"], first["scales"])
         and same_sizes(value(linear["weight"]).shape, value(first["weight"]).shape)
     ][:MAX_PRODUCTS]
     if len(siblings) < 2:
@@ -27,6 +27,7 @@ def fuse_parallel_linear(node: Node, rewriter: Rewriter) -> None:
         input=first["input"],
         weights=[linear["weight"] for _, linear in siblings],
         biases=[linear["bias"] for _, linear in siblings],
+        scales=first["scales"],
     )
     picks = [rewriter.pick(results, index) for index in range(len(siblings))]
     for (reader, _), pick in zip(siblings, picks, strict=True):

@@ -1,8 +1,9 @@
 """Edit a graph. Every edit keeps the shape, dtype and strides of the value that it replaces."""
 
+import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +14,12 @@ from torch.fx.node import map_arg
 
 from encfuse.ops.op import OPS, Op
 from encfuse.passes import spellings
-from encfuse.passes.nodes import FROZEN, LEFT_BECAUSE, evaluate, same_layout, storage, value
+from encfuse.passes.nodes import FROZEN, GROUP, LEFT_BECAUSE, evaluate, is_tensor, same_layout, storage, value
+from encfuse.passes.policy import Precision
 
 GRAD_ENABLED = "encfuse_grad_enabled"
 AUTOCAST_REGIONS = "encfuse_autocast_regions"  # the arguments of those that the graph has entered
-_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GRAD_ENABLED, AUTOCAST_REGIONS)
+_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", GROUP, GRAD_ENABLED, AUTOCAST_REGIONS)
 
 
 class Decline(Exception):
@@ -25,8 +27,9 @@ class Decline(Exception):
 
 
 class Rewriter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, precision: Precision) -> None:
         self.graph = graph
+        self.precision = precision
         self._cursor: Node = next(iter(graph.nodes))
         self._created: list[Node] = []
         self._shared: dict[Any, Node] = {}
@@ -47,6 +50,12 @@ class Rewriter:
 
     def move_before(self, node: Node) -> None:
         self._cursor = node
+
+    @contextlib.contextmanager
+    def keeping_place(self) -> Iterator[None]:
+        cursor = self._cursor
+        yield
+        self._cursor = cursor
 
     def _insert(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Node:
         with self.graph.inserting_before(self._cursor):
@@ -72,10 +81,10 @@ class Rewriter:
         known = self._shared.get((target, args))
         if known is None or known._erased or known > self._cursor:
             latest = max(x for x in args if isinstance(x, Node))
-            cursor, self._cursor = self._cursor, self._first_place_after(latest)
-            known = self._shared[target, args] = self.call(target, *args)
+            with self.keeping_place():
+                self.move_before(self._first_place_after(latest))
+                known = self._shared[target, args] = self.call(target, *args)
             known.meta["nn_module_stack"] = latest.meta.get("nn_module_stack", {})
-            self._cursor = cursor
         return known
 
     def _first_place_after(self, operand: Node) -> Node:
@@ -117,6 +126,11 @@ class Rewriter:
 
     def pick(self, results: Node, index: int) -> Node:
         return self._insert(operator.getitem, (results, index), {}, value(results)[index])
+
+    def paired_results(self, old: Node, new: Node) -> list[tuple[Node, Node]]:
+        """Each result of one op that is read, with the same result of another."""
+        picks: Any = old.users
+        return [(old, new)] if is_tensor(old) else [(x, self.pick(new, x.args[1])) for x in picks]
 
     def replace(self, old: Node, new: Node) -> None:
         before, after = value(old), value(new)

@@ -169,11 +169,13 @@ def match(node: Any, *names: str) -> SimpleNamespace | None:
     return call if call and call.name in names else None
 
 
-def match_op(node: Any, op: type[Op[Any]]) -> dict[str, Any] | None:
+def op_arguments(node: Node) -> dict[str, Any]:
     """The arguments of one of our own ops, by name."""
-    if isinstance(node, Node) and OPS.get(node.target) is op:
-        return dict(vars(op(*node.args, **node.kwargs)))
-    return None
+    return dict(vars(OPS[node.target](*node.args, **node.kwargs)))
+
+
+def match_op(node: Any, op: type[Op[Any]]) -> dict[str, Any] | None:
+    return op_arguments(node) if isinstance(node, Node) and OPS.get(node.target) is op else None
 
 
 def spelling_name(node: Node) -> str | None:

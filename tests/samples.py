@@ -6,6 +6,7 @@ import re
 
 import torch
 
+from encfuse.ops import fp8
 from encfuse.ops.attention import Attention
 from encfuse.ops.cast import Cast
 from encfuse.ops.gated_linear import GatedLinear
@@ -13,6 +14,7 @@ from encfuse.ops.geglu import Geglu
 from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.linear import Linear
 from encfuse.ops.linear_norm import LinearNorm
+from encfuse.ops.linear_quantise import LinearQuantise
 from encfuse.ops.masked_softmax import MaskedSoftmax
 from encfuse.ops.mlp import Mlp
 from encfuse.ops.parallel_linear import ParallelLinear
@@ -20,6 +22,7 @@ from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.ops.patch_merge import PatchMerge
 from encfuse.ops.pool_tokens import PoolTokens
 from encfuse.ops.qkv_heads import QkvHeads
+from encfuse.ops.quantise import Quantise
 from encfuse.ops.quick_gelu import QuickGelu
 from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.ops.window_attention import WindowAttention
@@ -143,6 +146,24 @@ def under_autocast(r, rows, columns, depth):
     wide = Random(r.device, F32)
     operands = r(rows, depth), r.weight(columns, depth), r(columns), wide(rows, columns)
     return LinearNorm(*operands, *wide.norm(columns), 1e-5, r.dtype)
+
+
+def in_fp8(call, quantise=fp8.quantise_rows):
+    """The same product, on its input in FP8. Rows and runs of channels differ in size, as scales must."""
+    input = next(call.tensors())
+    sizes = torch.rand(*input.shape[:-1], 1, device=input.device) + 0.5
+    values, scales = quantise(input * sizes * torch.linspace(0.2, 1.5, input.shape[-1], device=input.device))
+    operands = {"inputs": [values]} if hasattr(call, "inputs") else {"input": values}
+    return dataclasses.replace(call, **operands, scales=scales)
+
+
+def in_fp8_blocks(call):
+    return in_fp8(call, fp8.quantise_blocks)
+
+
+def linear_quantise(r, rows, columns, depth, activation, count=1):
+    weights, biases = [r.weight(columns, depth) for _ in range(count)], [r(columns) for _ in range(count)]
+    return LinearQuantise(r(rows, depth), weights, biases, activation)
 
 
 def lowest_where_zero(mask, dtype):
@@ -285,6 +306,37 @@ SMALL = {
     "masked_softmax-empty": (F16, lambda r: MaskedSoftmax(r(0, 4, 4), r(4, 4))),
 }
 
+SMALL_FP8 = {
+    "quantise-plain": (F16, lambda r: Quantise(r(3, 23, 2, 208)[:, :, 0])),
+    "quantise-norm": (BF16, lambda r: Quantise(r(70, 768, mean=3.0), *r.norm(768), 1e-5)),
+    "quantise-rms": (F32, lambda r: Quantise(r(70, 48), r.norm(48)[0], None, 1e-6, False)),
+    "quantise-empty": (F16, lambda r: Quantise(r(0, 16))),
+    "linear-fp8": (F16, lambda r: in_fp8(linear(r, (2, 67), 136, 208, "gelu", residual=True))),
+    "linear-fp8-blocks": (BF16, lambda r: in_fp8_blocks(linear(r, 77, 200, 400, residual=True))),
+    "parallel_linear-fp8": (F16, lambda r: in_fp8(parallel_linear(r, 67, 104, 144))),
+    "gated_linear-fp8": (BF16, lambda r: in_fp8(gated_linear(r, 70, 104, 144, clipped=True))),
+    "qkv_heads-fp8": (BF16, lambda r: in_fp8(qkv_heads(r, (70,), 3, 72, 48, clipped=False))),
+    "linear_quantise-from-16-bits": (F16, lambda r: linear_quantise(r, 70, 144, 72, "relu")),
+    "linear_quantise-fp8": (F16, lambda r: in_fp8(linear_quantise(r, 150, 272, 144, "quick_gelu"))),
+    "linear_quantise-gated": (BF16, lambda r: in_fp8(linear_quantise(r, 150, 272, 144, "gelu_tanh", 2))),
+    "linear_quantise-empty": (F16, lambda r: in_fp8(linear_quantise(r, 0, 16, 16, "none"))),
+}
+
+LARGE_FP8 = {
+    "quantise-many-rows": (F16, lambda r: Quantise(r(5003, 1152), *r.norm(1152), 1e-5)),
+    "quantise-widest": (BF16, lambda r: Quantise(r(1501, 16384))),
+    "linear-fp8-many-rows": (F16, lambda r: in_fp8(linear(r, 9001, 1024, 1024, residual=True))),
+    "linear-fp8-deep": (BF16, lambda r: in_fp8_blocks(linear(r, 9001, 1152, 4304, residual=True))),
+    "linear-fp8-wide-residual": (
+        BF16,
+        lambda r: in_fp8_blocks(Linear(r(7001, 3072), r.weight(768, 3072), residual=r(7001, 768, dtype=F32))),
+    ),
+    "parallel_linear-fp8-many-rows": (F16, lambda r: in_fp8(parallel_linear(r, 6007, 1152, 1152))),
+    "qkv_heads-fp8-many-rows": (BF16, lambda r: in_fp8(qkv_heads(r, (2, 2520), 12, 64, 768, clipped=False))),
+    "linear_quantise-many-rows": (F16, lambda r: in_fp8(linear_quantise(r, 5003, 4096, 1024, "gelu"))),
+    "linear_quantise-many-gated": (BF16, lambda r: in_fp8(linear_quantise(r, 5003, 4304, 1152, "silu", 2))),
+}
+
 LARGE = {
     "linear-ragged": (F16, lambda r: linear(r, 5003, 4304, 1152, "gelu_tanh")),
     "linear-deep": (BF16, lambda r: linear(r, 9001, 1152, 4304, residual=True)),
@@ -355,7 +407,9 @@ IN_FP32 = {
     if dtype != F32 and not re.search(_NOT_IN_FP32, name)
 }
 
-ALL = SMALL | LARGE | IN_FP32
+SMALL |= SMALL_FP8
+FP8 = SMALL_FP8 | LARGE_FP8
+ALL = SMALL | LARGE | IN_FP32 | FP8
 
 
 def sample(name, device):
@@ -370,19 +424,34 @@ def arguments(call):
 def _widened(argument):
     if isinstance(argument, torch.dtype):
         return torch.float64
-    return argument.double() if torch.is_tensor(argument) and argument.is_floating_point() else argument
+    is_widened = torch.is_tensor(argument) and argument.is_floating_point() and argument.dtype != fp8.DTYPE
+    return argument.double() if is_widened else argument
+
+
+def _dequantised(result):
+    tensors = tensors_in(result)
+    return [fp8.dequantise(*tensors)] if tensors[0].dtype == fp8.DTYPE else tensors
 
 
 def errors(call):
     """For each output, the worst row of the op and that of PyTorch in the same dtype."""
     wide = torch.utils._pytree.tree_map(_widened, arguments(call))
     results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
-    triples = zip(*map(tensors_in, results), strict=True)
+    triples = zip(*map(_dequantised, results), strict=True)
     return [
         (worst_row_error(actual, exact), worst_row_error(plain, exact)) for actual, plain, exact in triples
     ]
 
 
+def _fp8_allowance(call):
+    """The references sum in fp32, and Hopper sums FP8 products in about 14 bits. Where the result is FP8
+    too, that moves some numbers to the next value. A product's operands alone are off by about 2^-5."""
+    from_fp8 = getattr(call, "scales", None) is not None
+    if tensors_in(call.allocate())[0].dtype == fp8.DTYPE:
+        return 2**-4 if from_fp8 else 2**-5
+    return 2**-7 if from_fp8 else 0
+
+
 def assert_matches_reference(call):
     for ours, plain in errors(call):
-        assert ours <= ERROR_RATIO * plain < 0.5
+        assert ours - _fp8_allowance(call) <= ERROR_RATIO * plain < 0.5

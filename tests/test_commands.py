@@ -11,6 +11,7 @@ from encfuse import analysis
 from encfuse.__main__ import main
 from encfuse.accelerated import policy_for
 from encfuse.ops import build as compiler
+from encfuse.options import Options
 from encfuse.report import rewritten_graphs
 
 needs_nvcc = pytest.mark.skipif(compiler.find_nvcc() is None, reason="needs nvcc")
@@ -25,7 +26,7 @@ def built(monkeypatch):
 
 
 def needed(tower, inputs):
-    graphs = rewritten_graphs(tower, (), inputs, policy_for(tower))
+    graphs = rewritten_graphs(tower, (), inputs, policy_for(tower), Options())
     return {kernel for graph in graphs for op in analysis.op_calls(graph) for kernel in op.kernels()}
 
 

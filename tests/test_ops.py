@@ -23,7 +23,9 @@ def test_every_op_has_samples():
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_opcheck(name, device):
+def test_opcheck(name, device, monkeypatch):
+    allclose = torch.allclose  # opcheck looks for writes with it, and it does not take FP8
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **more: allclose(a.double(), b.double(), **more))
     call = sample(name, device)
     assert set(torch.library.opcheck(call.overload, arguments(call)).values()) == {"SUCCESS"}
 
@@ -126,6 +128,10 @@ BAD_CALLS = {
         r(4, 8), [r(8, 8), r(16, 8)], [None, None]
     ),
     "`biases` must hold 1": lambda r: ops.parallel_linear(r(4, 8), [r(8, 8)], []),
+    "`input` must be torch.float8_e4m3fn": lambda r: ops.linear(r(4, 16), r(8, 16), scales=r(4, 1).float()),
+    r"`scales` must have shape \(4, 1\)": lambda r: ops.parallel_linear(
+        ops.quantise(r(4, 256))[0], [r(8, 256)], [None], r(4, 2).float()
+    ),
     "`input` must be a floating-point": lambda r: ops.layer_norm(r(4, 8).long()),
     "`query` must have shape": lambda r: ops.attention(r(2, 5, 32), r(2, 5, 32), r(2, 5, 32)),
     "`value` must have shape": lambda r: ops.attention(r(1, 2, 5, 32), r(1, 2, 5, 32), r(1, 2, 6, 32)),

@@ -37,14 +37,14 @@ def _steady_ms(call: Callable[[], Any]) -> float:
     return median_ms(call)
 
 
-def _compare(tower: Any, batch: int) -> None:
+def _compare(tower: Any, batch: int, precision: str | None) -> None:
     inputs = inputs_for(tower, batch)
     call = functools.partial(tower, **inputs)
     expected, eager = tensors_in(call())[0], _steady_ms(call)
     inductor = _steady_ms(functools.partial(torch.compile(tower, mode="reduce-overhead"), **inputs))
     torch.compiler.reset()  # frees Inductor's graphs, and keeps the next batch's sizes static
 
-    accelerate(tower)
+    accelerate(tower, precision=precision)
     set_up, ours = seconds(call), _steady_ms(call)
     difference = worst_row_error(tensors_in(call())[0], expected)
     restore(tower)
@@ -54,7 +54,7 @@ def _compare(tower: Any, batch: int) -> None:
 
 
 @torch.no_grad()
-def run(model: str, dtype: str | None, batches: list[int]) -> None:
+def run(model: str, dtype: str | None, precision: str | None, batches: list[int]) -> None:
     towers = load_towers(model, dtype, with_weights=True)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
@@ -64,4 +64,4 @@ def run(model: str, dtype: str | None, batches: list[int]) -> None:
         print(f"\n{path}, {next(tower.parameters()).dtype}, coverage {coverage:.1%}")
         _print_row(*_COLUMNS)
         for batch in batches:
-            _compare(tower, batch)
+            _compare(tower, batch, precision)
