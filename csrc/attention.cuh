@@ -31,11 +31,16 @@ struct AttentionParams {
   int queries, keys, items, group_tiles, stages, causal;
   EmptyRows empty_rows;
   float scale;
+  const int* offsets;  // of packed sequences: the first row of each, and the end of the last
 };
 
 // `KeyMask` and `Bias` are element types, or void.
+//
+// With `kPacked`, sequences are of any length up to `keys`, and follow each other without gaps. The tensor
+// maps then have a "batch" for each row, which holds the `keys` rows before it. A sequence is the end of the
+// batch at its own end, so what follows it arrives as zeros, and a neighbour's NaN cannot reach it.
 template <class Operand, int kHeadSize, int kKeys, int kWarpgroups, bool kSplitsKeys, class KeyMask,
-          class Bias>
+          class Bias, bool kPacked = false>
 struct Attention {
   using Params = AttentionParams;
   using T = Stored<Operand>;
@@ -52,6 +57,7 @@ struct Attention {
   static constexpr int kQuerySlots = 2;
   static constexpr int kMaskWords = ceil_div(kKeys, 32);
   static_assert(kKeys % kStepDepth == 0 && kChannels <= 128);
+  static_assert(!kPacked || !kSplitsKeys, "an item may have no tile");
 
   using QueryTile = uint8_t[kPanels][kWarpgroupRows * kPanelRowBytes];
   struct Stage {
@@ -75,6 +81,16 @@ struct Attention {
 
   struct Item {
     int batch, head, first_row, tiles, blocks;
+    int start, length;  // of a packed sequence
+
+    ENCFUSE_DEVICE const int& queries(const Params& p) const { return kPacked ? length : p.queries; }
+    ENCFUSE_DEVICE const int& keys(const Params& p) const { return kPacked ? length : p.keys; }
+
+    ENCFUSE_DEVICE void load(const Params& p, const TensorMap& map, void* destination, Handoff& handoff,
+                             int channel, int position) const {
+      map.load(destination, handoff.arrival(), channel, kPacked ? position + p.keys - length : position, head,
+               kPacked ? start + length : batch);
+    }
 
     // Last items first: those are what the projection has left in L2.
     ENCFUSE_DEVICE Item(const Params& p, int index) {
@@ -82,15 +98,21 @@ struct Attention {
       batch = p.items - 1 - index;
       first_row = p.groups.peel(batch) * group_rows;
       head = p.heads.peel(batch);
-      const int rows = min(p.queries - first_row, group_rows);
+      if constexpr (kPacked) {  // whatever the offsets are, the sequence stays inside the tensors
+        start = min(max(p.offsets[batch], 0), batch * p.keys);
+        length = min(max(p.offsets[batch + 1], start) - start, p.keys);
+      }
+      const int rows = min(queries(p) - first_row, group_rows);
       tiles = ceil_div(rows, kWarpgroupRows);
-      blocks = ceil_div(p.causal ? min(p.keys, first_row + rows) : p.keys, kKeys);
+      blocks = ceil_div(p.causal ? min(keys(p), first_row + rows) : keys(p), kKeys);
+      if (kPacked && rows <= 0) tiles = blocks = 0;
     }
   };
 
-  // The first item is worked out before the dependency wait.
+  // The first item is worked out before the dependency wait, unless that reads the offsets.
   template <class Visit>
   static ENCFUSE_DEVICE void for_each_item(const Params& p, Visit visit) {
+    if constexpr (kPacked) wait_for_predecessor();
     Item item(p, blockIdx.x);
     asm volatile("" ::"r"(item.batch), "r"(item.head), "r"(item.tiles), "r"(item.blocks));
     wait_for_predecessor();
@@ -119,8 +141,8 @@ struct Attention {
           if (!leader) continue;
           handoff.expect(sizeof(QueryTile));
           for (int panel = 0; panel < kPanels; ++panel) {
-            p.query.load(shared.queries[slot][warpgroup][panel], handoff.arrival(), panel * kPanelColumns<T>,
-                         item.first_row + tile * kWarpgroupRows, item.head, item.batch);
+            item.load(p, p.query, shared.queries[slot][warpgroup][panel], handoff, panel * kPanelColumns<T>,
+                      item.first_row + tile * kWarpgroupRows);
           }
         }
       };
@@ -136,8 +158,8 @@ struct Attention {
           control.handoff.expect(sizeof(Stage));
           for (int panel = 0; panel < kPanels; ++panel) {
             const int channel = panel * kPanelColumns<T>;
-            p.key.load(stage.keys[panel], control.handoff.arrival(), channel, key, item.head, item.batch);
-            p.value.load(stage.values[panel], control.handoff.arrival(), channel, key, item.head, item.batch);
+            item.load(p, p.key, stage.keys[panel], control.handoff, channel, key);
+            item.load(p, p.value, stage.values[panel], control.handoff, channel, key);
           }
         }
         if constexpr (kHasKeyMask) {
@@ -184,7 +206,7 @@ struct Attention {
                              const uint32_t (&visible)[kMaskWords]) const {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int end = p.causal ? min(p.keys, warp_row + scores.row(2 * half) + 1) : p.keys;
+        const int end = p.causal ? min(item.keys(p), warp_row + scores.row(2 * half) + 1) : item.keys(p);
 #pragma unroll
         for (int word = 0; word < kMaskWords; ++word) {
           const uint32_t bits = (visible[word] & low_bits(end - key - 32 * word)) >> scores.column(0);
@@ -276,7 +298,7 @@ struct Attention {
     ENCFUSE_DEVICE void attend(const QueryTile& queries, const Stage& stage, const StageControl& control,
                                int key) {
       uint32_t visible[kMaskWords];
-      bool any = false, all = key + kKeys <= (p.causal ? min(p.keys, warp_row + 1) : p.keys);
+      bool any = false, all = key + kKeys <= (p.causal ? min(item.keys(p), warp_row + 1) : item.keys(p));
 #pragma unroll
       for (int word = 0; word < kMaskWords; ++word) {
         const uint32_t whole = low_bits(kKeys - 32 * word);
@@ -330,9 +352,11 @@ struct Attention {
     // Rare, so plain: left padding under a finite additive mask spreads a row evenly over every key.
     ENCFUSE_DEVICE void average_values(const bool (&empty)[2]) {
       const int64_t* strides = p.value_strides;
-      const T* values = static_cast<const T*>(p.values) + item.batch * strides[0] + item.head * strides[1];
+      const T* values = static_cast<const T*>(p.values) +
+                        (kPacked ? item.start * strides[2] : item.batch * strides[0]) +
+                        item.head * strides[1];
 #pragma unroll 1
-      for (int key = 0; key < p.keys; ++key, values += strides[2]) {
+      for (int key = 0; key < item.keys(p); ++key, values += strides[2]) {
 #pragma unroll
         for (int i = 0; i < kHeadSize / 2; ++i) {
           if (empty[output.half(i)]) output[i] += float(values[output.column(i)]);
@@ -347,23 +371,23 @@ struct Attention {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float total = softmax.total(half);
-        empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean && warp_row < p.queries;
-        factors[half] = __fdividef(1.0f, empty[half] ? p.keys : total);
+        empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean && warp_row < item.queries(p);
+        factors[half] = __fdividef(1.0f, empty[half] ? item.keys(p) : total);
         if (total == 0.0f && p.empty_rows == EmptyRows::zero) factors[half] = 0.0f;
       }
       if ((kHasKeyMask || kHasBias) && (empty[0] || empty[1])) average_values(empty);
 
       using Strip = Strips<T, kChannels>;
       const int stride = p.heads.value * kHeadSize;
-      T* destination = static_cast<T*>(p.output) + (int64_t{item.batch} * p.queries + warp_row) * stride +
-                       item.head * kHeadSize;
+      const int64_t first_row = kPacked ? item.start : int64_t{item.batch} * p.queries;
+      T* destination = static_cast<T*>(p.output) + (first_row + warp_row) * stride + item.head * kHeadSize;
 #pragma unroll
       for (int strip = 0; strip < Strip::kCount; ++strip) {
         Packet<T> vectors[Strip::kVectors];
         Strip::transpose(strip, staging, vectors, [&](int i) { return output[i] * factors[output.half(i)]; });
 #pragma unroll
         for (int i = 0; i < Strip::kVectors; ++i) {
-          if (warp_row + Strip::row(i) < p.queries && Strip::column(strip) < kHeadSize) {
+          if (warp_row + Strip::row(i) < item.queries(p) && Strip::column(strip) < kHeadSize) {
             clip(vectors[i]).store(destination + Strip::row(i) * stride + Strip::column(strip));
           }
         }

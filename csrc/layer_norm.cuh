@@ -27,8 +27,9 @@ struct LayerNormParams {
   int has_next_norm;
   BoundsAddresses input_bounds, copy_bounds[kMaxCopies];
   void* copies[kMaxCopies];  // each may be null
-  float* scales;             // this and the next are for rows that go to FP8
+  float* scales;             // this and `has_norm` are for rows that go to FP8
   int has_norm;
+  const int* live_rows;  // for `Counted`
 };
 
 // Rows of T, `input_stride` apart.
@@ -200,6 +201,16 @@ struct LayerNorm {
 #pragma unroll
       for (int copy = 0; copy < kMaxCopies; ++copy) store(results, p.copies[copy], clips[copy]);
     }
+  }
+};
+
+// The same kernel, without the blocks whose rows all lie past `*live_rows`.
+template <class Rows>
+struct Counted : Rows {
+  static ENCFUSE_DEVICE void run(const LayerNormParams& p) {
+    let_successor_start();
+    wait_for_predecessor();
+    if (Rows::Row::first_of_block(gridDim.x) < *p.live_rows) Rows::run(p);
   }
 };
 

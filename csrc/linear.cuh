@@ -26,7 +26,8 @@ struct Tiling {
   static_assert(kTeams == 1 || kTeams == 2);
 };
 
-template <class Operand, class Tiles, class Epilogue>
+// With `kCounted`, tiles past `*live_rows` are left out. They come last in the order of tiles.
+template <class Operand, class Tiles, class Epilogue, bool kCounted = false>
 struct Linear {
   using Params = LinearParams;
   using T = Stored<Operand>;
@@ -79,10 +80,14 @@ struct Linear {
   }
 
   static ENCFUSE_DEVICE bool has_tile(const Params& p, int index) {
-    return blockIdx.x + index * gridDim.x < p.tiles;
+    const bool exists = blockIdx.x + index * gridDim.x < p.tiles;
+    if constexpr (!kCounted) return exists;
+    // The blocks of a cluster load for each other, so the first decides for all.
+    return exists && tile(p, index).row - int(blockIdx.x % kClusterSize) * p.tile_rows < *p.live_rows;
   }
 
   static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
+    if (kCounted && !has_tile(p, 0)) return;
     LinearTile t = tile(p, 0);
     auto depth = [&](int panel, int part) {
       return (t.first_panel + panel) * kStageDepth + part * kPanelColumns<T>;
@@ -240,6 +245,7 @@ struct Linear {
 #pragma unroll
       for (Handoff& handoff : shared.handoffs) handoff.init(1, kTeamWarps * kClusterSize);
     });
+    if constexpr (kCounted) wait_for_predecessor();
     Block::run(
         [&] {
           if (cute::elect_one_sync()) load(p, shared);

@@ -30,9 +30,10 @@ struct LinearParams {
   float head_epsilon;
   int depth, is_plain;  // these and the matrices are for fp32
   Matrix plain_inputs[kMaxProducts], plain_weights[kMaxProducts];
-  const float* input_scales;  // this and the rest are for FP8
+  const float* input_scales;  // this and the next two are for FP8
   const float* weight_scales[kMaxProducts];
   float* output_scales;
+  const int* live_rows;  // for a kernel that is counted
 };
 
 struct LinearTile {

@@ -11,8 +11,11 @@ struct RowThreads {
   static constexpr int kRowWarps = ceil_div(kRowThreads, kWarpSize);
 
   // Last rows first: a matrix product leaves its last rows in L2, and the next one starts at the first.
+  static ENCFUSE_DEVICE int64_t first_of_block(unsigned end_block) {
+    return (end_block - 1 - blockIdx.x) * int64_t{kThreads / kRowThreads};
+  }
   static ENCFUSE_DEVICE int64_t index(unsigned end_block) {
-    return (end_block - 1 - blockIdx.x) * int64_t{kThreads / kRowThreads} + threadIdx.x / kRowThreads;
+    return first_of_block(end_block) + threadIdx.x / kRowThreads;
   }
 
   // Each of a kernel's reductions has a `kRound` of its own, and so its own array: one barrier suffices.

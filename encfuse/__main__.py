@@ -6,7 +6,7 @@ import sys
 from encfuse.commands import bench, build, doctor
 from encfuse.commands.checkpoints import DTYPES, CheckpointError
 from encfuse.ops.build import BuildError
-from encfuse.passes.policy import HALF_TYPES
+from encfuse.passes.settings import HALF_TYPES
 
 
 def batch(text: str) -> int:

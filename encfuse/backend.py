@@ -18,7 +18,6 @@ from encfuse.ops.op import OPS
 from encfuse.options import Options
 from encfuse.passes.freeze import NEEDS_GRADIENTS
 from encfuse.passes.nodes import LEFT_BECAUSE, tensors_in, value
-from encfuse.passes.policy import Precision
 from encfuse.passes.spellings import spelling_name
 from encfuse.replay import Replay
 from encfuse.weights import Weights
@@ -39,12 +38,13 @@ def _module_for(graph: Graph, traced: GraphModule) -> GraphModule:
     return module
 
 
-def _precision_on_device(graph: Graph, precision: Precision) -> Precision:
-    """On the CPU, FP8's references tell its accuracy. On a GPU without kernels they would only be slow."""
+def _for_device(graph: Graph, options: Options) -> Options:
+    """The references of FP8 and of packed rows serve as a check on the CPU. On a GPU they are only slow."""
     devices = (x.device for x in tensors_in(value(graph.find_nodes(op="placeholder"))) if x.is_cuda)
-    if precision.fp8_groups and not all(map(driver.has_kernels, devices)):
-        return dataclasses.replace(precision, fp8_groups=frozenset())
-    return precision
+    if (options.precision.fp8_groups or options.pack_rows) and not all(map(driver.has_kernels, devices)):
+        precision = dataclasses.replace(options.precision, fp8_groups=frozenset())
+        return dataclasses.replace(options, precision=precision, pack_rows=False)
+    return options
 
 
 def _warn_of_gradients(graph: Graph) -> None:
@@ -128,7 +128,7 @@ def compile_graph(
     settings = Options.parse(options)
     _keep_graphs_in_order()
     graph = analysis.copy_graph(traced.graph)
-    passes.rewrite(graph, _precision_on_device(graph, settings.precision))
+    passes.rewrite(graph, _for_device(graph, settings))
     _warn_of_gradients(graph)
     if analysis.is_one_call(graph):
         return traced.forward  # nothing to fuse, and eager has less overhead

@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from encfuse.passes.policy import MODELS_OWN, Precision
+from encfuse.passes.settings import Precision, Settings
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    precision: Precision = MODELS_OWN
+class Options(Settings):
     cuda_graphs: bool = True
     graph_memory_mb: float = 2048
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cuda_graphs, bool):
-            raise TypeError(f"`cuda_graphs` must be True or False, not {self.cuda_graphs!r}")
+        for name in ("cuda_graphs", "pack_rows"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
         if not isinstance(self.graph_memory_mb, int | float) or not self.graph_memory_mb >= 0:
             raise ValueError(f"`graph_memory_mb` must be a number, 0 or more, not {self.graph_memory_mb!r}")
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 from encfuse import accelerated, analysis, passes
 from encfuse.options import Options
 from encfuse.passes.freeze import target_name
-from encfuse.passes.nodes import LEFT_BECAUSE, module_path
+from encfuse.passes.nodes import LEFT_BECAUSE, SKIPPED, module_path
 from encfuse.tracing import Policy, compiled_caller
 
 
@@ -27,6 +27,8 @@ class Report:
     unfused: list[Unfused] = field(default_factory=list)
     not_replayed: list[str] = field(default_factory=list)
     """For each graph that is launched directly and not as a CUDA graph, the reason."""
+    skipped: list[str] = field(default_factory=list)
+    """The rows that are not computed, because no output depends on them."""
     graphs: int = 0
     fused_flops: int = 0
     unfused_flops: int = 0
@@ -38,6 +40,7 @@ class Report:
 
     def _add(self, graph: Graph) -> None:
         self.graphs += 1
+        self.skipped += graph.output_node().meta.get(SKIPPED, ())
         for call in analysis.op_calls(graph):
             self.ops[call.name] += 1
             self.fused_flops += int(call.flops())
@@ -55,6 +58,7 @@ class Report:
             operators = Counter(left.operator for left in self.unfused if left.reason == reason)
             listed = ", ".join(f"{name} x{calls}" for name, calls in operators.most_common())
             lines.append(f"left to Inductor ({reason}): {listed}")
+        lines += [f"skipped: {rows}" for rows in self.skipped]
         lines += [f"a graph is not replayed: {reason}" for reason in dict.fromkeys(self.not_replayed)]
         return "\n".join(lines)
 
@@ -67,7 +71,7 @@ def rewritten_graphs(
 
     def backend(module: GraphModule, _inputs: Any) -> Callable[..., Any]:
         graphs.append(analysis.copy_graph(module.graph))
-        passes.rewrite(graphs[-1], options.precision)
+        passes.rewrite(graphs[-1], options)
         return module.forward
 
     with torch.no_grad():

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from encfuse.ops.kernel import (
     instance,
     parameters,
 )
-from encfuse.ops.layout import aligned_rows, ceil_div, is_symbolic
+from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic
 from encfuse.ops.op import Op, register
 from encfuse.ops.operand import Operand
 
@@ -50,19 +51,29 @@ _Params = parameters(
     causal=Int,
     empty_rows=Int,
     scale=Float,
+    offsets=Pointer,
 )
 
 
 @functools.cache
 def _specialise(
     operand: Operand,
-    head_size: int,
+    head: attention_tiles.Head,
     tiling: attention_tiles.Tiling,
     key_mask: torch.dtype | None,
     bias: torch.dtype | None,
 ) -> Kernel:
-    sizes = (head_size, tiling.keys, tiling.warpgroups, tiling.splits_keys)
-    return Kernel("attention.cuh", instance("Attention", operand, *sizes, key_mask, bias), _Params)
+    sizes = (head.size, tiling.keys, tiling.warpgroups, tiling.splits_keys)
+    name = instance("Attention", operand, *sizes, key_mask, bias, *[True] * head.is_packed)
+    return Kernel("attention.cuh", name, _Params)
+
+
+def _evenly_spaced(heads: Tensor) -> Tensor:
+    """With one stride from each token to the next, across sequences too."""
+    batch, count, length, size = heads.shape
+    rows = aligned_rows(heads.transpose(1, 2).flatten(0, 1))
+    step, across = rows.stride(0) if len(rows) > 1 else size, rows.stride(1)
+    return rows.as_strided((batch, count, length, size), (length * step, across, step, 1))
 
 
 @dataclass
@@ -73,6 +84,10 @@ class Attention(Op[Tensor]):
     which it is zero. A query that is left with no key returns what `empty_rows` names: "zero", the "mean" of
     all values, or "nan". The result is clipped to `lower` and `upper`, if given, and its heads are
     adjacent in memory, as an output projection wants them.
+
+    With `offsets`, int32 (batch + 1) from 0, sequences are packed: the tokens of sequence `b` are rows
+    `offsets[b]` to `offsets[b + 1]` of the batch * length. Masks and bias stay where they are, and result
+    rows past the last offset hold no value.
     """
 
     query: Tensor
@@ -85,6 +100,7 @@ class Attention(Op[Tensor]):
     empty_rows: str = "zero"
     lower: Tensor | None = None
     upper: Tensor | None = None
+    offsets: Tensor | None = None
 
     def _scores_shape(self) -> tuple[int, int, int, int]:
         batch, heads, queries, _ = self.query.shape
@@ -102,6 +118,9 @@ class Attention(Op[Tensor]):
         checks.operand("upper", self.upper, (), self.query)
         checks.one_of("empty_rows", self.empty_rows, EMPTY_ROWS)
         checks.typed("key_mask", self.key_mask, (batch, keys), KEY_MASK_TYPES, self.query)
+        if self.offsets is not None:
+            checks.typed("offsets", self.offsets, (batch + 1,), [torch.int32], self.query)
+            checks.operand("key", self.key, self.query.shape, self.query)
 
     def check_kernel(self) -> None:
         checks.kernel_dtype("query", self.query.dtype)
@@ -133,6 +152,8 @@ class Attention(Op[Tensor]):
     def reference(self) -> Tensor:
         if not self.query.numel():  # cuDNN's attention returns None
             return self.allocate()
+        if self.offsets is not None:
+            return self._packed_reference(self.offsets)
         mask = self._additive_mask()
         if mask is None:
             output = F.scaled_dot_product_attention(
@@ -155,11 +176,34 @@ class Attention(Op[Tensor]):
             .transpose(1, 2)
         )
 
+    def _packed_reference(self, offsets: Tensor) -> Tensor:
+        batch, _, length, _ = self.query.shape
+        rows = torch.arange(batch * length, device=offsets.device).view(batch, length)
+        places = offsets[:-1, None] + rows[:1]
+        is_live = places < offsets[1:, None]
+
+        def gather(heads: Tensor, index: Tensor) -> Tensor:
+            return heads.transpose(1, 2).flatten(0, 1)[index.clamp(0, batch * length - 1)].transpose(1, 2)
+
+        query, key, value = (
+            gather(x, places).where(is_live[:, None, :, None], 0) for x in (self.query, self.key, self.value)
+        )
+        mask = is_live if self.key_mask is None else is_live & (self.key_mask != 0)
+        mean = value.sum(2, keepdim=True, dtype=torch.promote_types(value.dtype, torch.float32))
+        mean = mean / is_live.sum(1).clamp(min=1)[:, None, None, None]
+        # Keys past the end are hidden, and give their sequence's mean to a row that averages all values.
+        value = value.where(is_live[:, None, :, None], mean.to(value.dtype))
+        whole = dataclasses.replace(self, query=query, key=key, value=value, key_mask=mask, offsets=None)
+        owners = torch.searchsorted(offsets[1:-1].long(), rows, right=True)
+        return gather(whole.reference(), owners * length + rows - offsets[owners])
+
     def flops(self) -> int:
         return 4 * self.query.numel() * self.key.shape[2]
 
     def _head(self) -> attention_tiles.Head:
-        return attention_tiles.Head(int(self.query.shape[3]), self.query.element_size())
+        return attention_tiles.Head(
+            int(self.query.shape[3]), self.query.element_size(), self.offsets is not None
+        )
 
     def _plan(self) -> attention_tiles.Plan:
         batch, heads, queries, keys = self._scores_shape()
@@ -168,7 +212,7 @@ class Attention(Op[Tensor]):
 
     def _kernel(self, tiling: attention_tiles.Tiling) -> Kernel:
         key_mask, bias = (None if mask is None else mask.dtype for mask in (self.key_mask, self.bias))
-        return _specialise(Operand.of(self.query.dtype), int(self.query.shape[3]), tiling, key_mask, bias)
+        return _specialise(Operand.of(self.query.dtype), self._head(), tiling, key_mask, bias)
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(*self.query.shape, self.key.shape[2]):
@@ -177,12 +221,18 @@ class Attention(Op[Tensor]):
 
     def launch(self, outputs: Tensor) -> None:
         plan, operand = self._plan(), Operand.of(self.query.dtype)
-        query, key, value = map(aligned_rows, (self.query, self.key, self.value))
+        arrange, panel_map = (
+            (aligned_rows, driver.panel_map)
+            if self.offsets is None
+            else (_evenly_spaced, driver.packed_panel_map)
+        )
+        query, key, value = map(arrange, (self.query, self.key, self.value))
+        offsets = dense(self.offsets)
         _, heads, queries, keys = shape = self._scores_shape()
         params = _Params(
-            driver.panel_map(query, attention_tiles.QUERY_ROWS, operand),
-            driver.panel_map(key, plan.tiling.keys, operand),
-            driver.panel_map(value, plan.tiling.keys, operand),
+            panel_map(query, attention_tiles.QUERY_ROWS, operand),
+            panel_map(key, plan.tiling.keys, operand),
+            panel_map(value, plan.tiling.keys, operand),
             *map(driver.address, (outputs, self.key_mask, self.bias, value)),
             bounds=(driver.address(self.lower), driver.address(self.upper)),
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),
@@ -198,6 +248,7 @@ class Attention(Op[Tensor]):
             causal=self.causal,
             empty_rows=EMPTY_ROWS.index(self.empty_rows),
             scale=query.shape[3] ** -0.5 if self.scale is None else self.scale,
+            offsets=driver.address(offsets),
         )
         driver.launch(self._kernel(plan.tiling), params, query.device, plan.blocks, plan.shared_bytes)
 

@@ -20,6 +20,7 @@ _BLOCK_OVERHEAD_KEYS = 24  # what one more pass of the online softmax costs
 class Head:
     size: int
     element_bytes: int
+    is_packed: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def _tiling(block: int, head: Head, few_tiles: bool, one_block: bool) -> Tiling:
 
 
 def menu(head: Head) -> list[Tiling]:
-    forms = list(itertools.product((True, False), repeat=2))
+    forms = list(itertools.product((False,) if head.is_packed else (True, False), (True, False)))
     return list(dict.fromkeys(_tiling(block, head, *form) for block in _key_blocks(head) for form in forms))
 
 
@@ -85,7 +86,7 @@ def plan_with(tiling: Tiling, heads: int, queries: int, keys: int, head: Head, m
 @functools.lru_cache(maxsize=1024)
 def choose(heads: int, queries: int, keys: int, head: Head, multiprocessors: int) -> Plan:
     """`heads` counts those of the whole batch."""
-    few_tiles = heads * ceil_div(queries, QUERY_ROWS) <= multiprocessors
+    few_tiles = heads * ceil_div(queries, QUERY_ROWS) <= multiprocessors and not head.is_packed
     at_once = _KEY_SPLITS if few_tiles else 1
 
     def cost(block: int) -> int:

@@ -60,6 +60,10 @@ def typed(
         raise ValueError(f"`{name}` must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
 
 
+def live_rows(count: Tensor | None, like: Tensor) -> None:
+    typed("live_rows", count, (), [torch.int32], like)
+
+
 def additive(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
     """If the tensor is given, it broadcasts to this shape, in fp32 or in the dtype of `like`."""
     if tensor is None:

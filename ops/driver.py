@@ -200,3 +200,14 @@ def _encode(
 def panel_map(tensor: torch.Tensor, box_rows: int, operand: Operand) -> Any:
     """The tensor map that loads panels of `box_rows` rows. It holds an address, and no data."""
     return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows, operand)
+
+
+def packed_panel_map(tensor: torch.Tensor, box_rows: int, operand: Operand) -> Any:
+    """For packed (batch, heads, length, head size), as csrc/attention.cuh describes it.
+
+    The map starts before the tensor, at rows that are never asked for.
+    """
+    _journal.set(None)  # a recording would take that start for the address of another tensor
+    (batch, *sizes), (_, *strides) = tensor.shape, tensor.stride()
+    start = tensor.data_ptr() - sizes[1] * strides[1] * operand.element_bytes
+    return _encode(start, (batch * sizes[1] + 1, *sizes), (strides[1], *strides), box_rows, operand)

@@ -24,9 +24,11 @@ class GatedLinear(Op[Tensor]):
     bounds: Sequence[Tensor | None]
     activation: str = "gelu_tanh"
     scales: Tensor | None = None
+    live_rows: Tensor | None = None
 
     def check(self) -> None:
         product.check_parallel(self.inputs, self.weights, self.biases, (2,), self.scales)
+        checks.live_rows(self.live_rows, self.inputs[0])
         bounds.check("bounds", self.bounds, (0, 3), self.weights[0])
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
 
@@ -53,7 +55,9 @@ class GatedLinear(Op[Tensor]):
     def _products(self) -> list[product.Product]:
         """Two inputs would crowd one tile's stages, so each gets a launch of its own."""
         plain = dataclasses.replace(
-            product.Product.of(self.inputs[0], self.weights[:1], scales=self.scales),
+            product.Product.of(
+                self.inputs[0], self.weights[:1], scales=self.scales, live_rows=self.live_rows
+            ),
             is_clipped=bool(self.bounds),
         )
         if len(self.inputs) == 2:

@@ -23,11 +23,13 @@ class LayerNorm(Op[Tensor]):
     residual: Tensor | None = None
     centred: bool = True
     dtype: torch.dtype | None = None
+    live_rows: Tensor | None = None
 
     def _norm(self) -> rows.Norm:
         return rows.Norm(self.weight, self.bias, self.eps, self.centred, self.dtype)
 
     def check(self) -> None:
+        checks.live_rows(self.live_rows, self.input)
         checks.floating("input", self.input, min_dims=1)
         self._norm().check("", self.input.shape[-1], self.input, self.input.dtype)
         checks.typed(
@@ -48,10 +50,12 @@ class LayerNorm(Op[Tensor]):
         return (normed if self.residual is None else normed + self.residual).contiguous()
 
     def kernels(self) -> set[Kernel]:
-        return rows.norm_kernels(self.input.dtype, self._norm(), row_count(self.input), self.input.shape[-1])
+        return rows.norm_kernels(
+            self.input.dtype, self._norm(), row_count(self.input), self.input.shape[-1], self.live_rows
+        )
 
     def launch(self, outputs: Tensor) -> None:
-        rows.normalise(matrix(self.input), self._norm(), outputs, self.residual)
+        rows.normalise(matrix(self.input), self._norm(), outputs, self.residual, self.live_rows)
 
 
 layer_norm = register(LayerNorm)

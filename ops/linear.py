@@ -15,6 +15,8 @@ class Linear(Op[Tensor]):
 
     `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu". An fp32 `residual` gives an
     fp32 result. With `scales`, `input` is FP8 from `quantise` or `linear_quantise`, and so is the product.
+
+    `live_rows`, here and in other ops, is an int32 count on the device. Result rows past it hold no value.
     """
 
     input: Tensor
@@ -23,8 +25,10 @@ class Linear(Op[Tensor]):
     activation: str = "none"
     residual: Tensor | None = None
     scales: Tensor | None = None
+    live_rows: Tensor | None = None
 
     def check(self) -> None:
+        checks.live_rows(self.live_rows, self.input)
         product.check_operands(self.input, self.weight, self.bias, self.residual, self.scales)
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
 
@@ -47,7 +51,9 @@ class Linear(Op[Tensor]):
 
     def as_product(self) -> product.Product:
         combine = "nothing" if self.residual is None else "add"
-        plain = product.Product.of(self.input, [self.weight], self.activation, combine, self.scales)
+        plain = product.Product.of(
+            self.input, [self.weight], self.activation, combine, self.scales, self.live_rows
+        )
         return dataclasses.replace(plain, dtype=self.result_dtype())
 
     def kernels(self) -> set[Kernel]:

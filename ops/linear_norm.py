@@ -25,9 +25,10 @@ class LinearNorm(Op[tuple[Tensor, Tensor]]):
     norm_bias: Tensor | None = None
     eps: float = 1e-5
     norm_dtype: torch.dtype | None = None
+    live_rows: Tensor | None = None
 
     def _linear(self) -> Linear:
-        return Linear(self.input, self.weight, self.bias, "none", self.residual)
+        return Linear(self.input, self.weight, self.bias, "none", self.residual, live_rows=self.live_rows)
 
     def _norm(self) -> rows.Norm:
         return rows.Norm(self.norm_weight, self.norm_bias, self.eps, dtype=self.norm_dtype)

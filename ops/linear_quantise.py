@@ -25,8 +25,10 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
     biases: Sequence[Tensor | None]
     activation: str = "none"
     scales: Tensor | None = None
+    live_rows: Tensor | None = None
 
     def check(self) -> None:
+        checks.live_rows(self.live_rows, self.input)
         product.check_parallel([self.input], self.weights, self.biases, (1, 2), self.scales)
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
 
@@ -56,7 +58,9 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
     def _product(self) -> product.Product:
         gated = len(self.weights) == 2
         combine = "gate" if gated else "nothing"
-        plain = product.Product.of(self.input, self.weights[:1], self.activation, combine, self.scales)
+        plain = product.Product.of(
+            self.input, self.weights[:1], self.activation, combine, self.scales, self.live_rows
+        )
         return dataclasses.replace(plain, shape=dataclasses.replace(plain.shape, gated=gated, quantises=True))
 
     def kernels(self) -> set[Kernel]:

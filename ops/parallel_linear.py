@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from encfuse.ops import product
+from encfuse.ops import checks, product
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import Op, register
 
@@ -19,8 +19,10 @@ class ParallelLinear(Op[list[Tensor]]):
     weights: Sequence[Tensor]
     biases: Sequence[Tensor | None]
     scales: Tensor | None = None
+    live_rows: Tensor | None = None
 
     def check(self) -> None:
+        checks.live_rows(self.live_rows, self.input)
         counts = range(1, product.MAX_PRODUCTS + 1)
         product.check_parallel([self.input], self.weights, self.biases, counts, self.scales)
 
@@ -40,7 +42,7 @@ class ParallelLinear(Op[list[Tensor]]):
         return sum(product.flops(self.input, weight) for weight in self.weights)
 
     def _product(self) -> product.Product:
-        return product.Product.of(self.input, self.weights, scales=self.scales)
+        return product.Product.of(self.input, self.weights, scales=self.scales, live_rows=self.live_rows)
 
     def kernels(self) -> set[Kernel]:
         return self._product().kernels()

@@ -77,6 +77,7 @@ _Params = parameters(
     input_scales=Pointer,
     weight_scales=Pointer * MAX_PRODUCTS,
     output_scales=Pointer,
+    live_rows=Pointer,
 )
 
 
@@ -153,9 +154,12 @@ def flops(input: Tensor, weight: Tensor) -> int:
 
 
 @functools.cache
-def _specialise(operand: str, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...]) -> Kernel:
+def _specialise(
+    operand: str, tiling: tiles.Tiling, header: str, epilogue: tuple[Any, ...], is_counted: bool
+) -> Kernel:
     tiling_name = instance("Tiling", *dataclasses.astuple(tiling))
-    type_name = instance("Linear", operand, tiling_name, instance(*epilogue) if epilogue[1:] else epilogue[0])
+    epilogue_name = instance(*epilogue) if epilogue[1:] else epilogue[0]
+    type_name = instance("Linear", operand, tiling_name, epilogue_name, *[True] * is_counted)
     return Kernel(header, type_name, _Params, tiling.cluster_size)
 
 
@@ -181,6 +185,7 @@ class Product:
     rotary_segments: int = 0
     scales: Tensor | None = None  # of an FP8 input
     weight_dtype: torch.dtype = torch.bfloat16  # beside an FP8 input
+    live_rows: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.shape = dataclasses.replace(self.shape, has_residual=self.combine in ("add", "multiply"))
@@ -193,18 +198,33 @@ class Product:
         activation: str = "none",
         combine: str = "nothing",
         scales: Tensor | None = None,
+        live_rows: Tensor | None = None,
     ) -> "Product":
         columns, depth = map(int, weights[0].shape)
         shape = tiles.Shape(Operand.of(input.dtype), row_count(input), columns, depth, len(weights))
-        if scales is None:
-            return cls(input.dtype, input.device, shape, activation, combine)
-        shape, dtype = dataclasses.replace(shape, scaled_by_stage=int(scales.shape[-1]) > 1), weights[0].dtype
-        return cls(dtype, input.device, shape, activation, combine, scales=scales, weight_dtype=dtype)
+        if scales is not None:
+            shape = dataclasses.replace(shape, scaled_by_stage=int(scales.shape[-1]) > 1)
+        dtype = weights[0].dtype
+        return cls(
+            dtype,
+            input.device,
+            shape,
+            activation,
+            combine,
+            scales=scales,
+            weight_dtype=dtype,
+            live_rows=live_rows,
+        )
 
     def _split_cycles(self) -> float | None:
         """The row kernel adds up splits, so they come free where it runs anyway, for the norm."""
         is_plain = self.activation == "none" and self.combine in ("nothing", "add") and not self.is_clipped
-        if not is_plain or self.shape.products > 1 or self.shape.columns > rows.MAX_WIDTH:
+        if (
+            not is_plain
+            or self.live_rows is not None
+            or self.shape.products > 1
+            or self.shape.columns > rows.MAX_WIDTH
+        ):
             return None
         return 0.0 if self.norm else tiles.LAUNCH_CYCLES
 
@@ -212,17 +232,17 @@ class Product:
         return tiles.choose(self.shape, driver.multiprocessors(self.device), self._split_cycles())
 
     def _kernel(self, tiling: tiles.Tiling, split: bool) -> Kernel:
-        shape, operand = self.shape, str(self.shape.operand)
+        shape, operand, is_counted = self.shape, str(self.shape.operand), self.live_rows is not None
         if self.scales is not None:
             operand = instance("Fp8", self.weight_dtype, shape.scaled_by_stage)
         if shape.head_size:
             heads = ("NormedHeads", shape.head_size, self.rotary_segments)
-            return _specialise(operand, tiling, "qkv_heads.cuh", heads)
+            return _specialise(operand, tiling, "qkv_heads.cuh", heads, is_counted)
         steps = f"Activation::{self.activation}", f"Combine::{self.combine}"
         whole = (
             ("Quantised", *steps) if shape.quantises else ("Finished", self.dtype, *steps, self.is_clipped)
         )
-        return _specialise(operand, tiling, "linear.cuh", ("Partial",) if split else whole)
+        return _specialise(operand, tiling, "linear.cuh", ("Partial",) if split else whole, is_counted)
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(self.shape.rows):
@@ -239,7 +259,9 @@ class Product:
         if any(split for _, split in forms):
             needed |= rows.split_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
         if self.norm and not all(split for _, split in forms):
-            needed |= rows.norm_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
+            needed |= rows.norm_kernels(
+                self.dtype, self.norm, self.shape.rows, self.shape.columns, self.live_rows
+            )
         return needed
 
     def launch(
@@ -300,10 +322,11 @@ class Product:
             plain_weights=tuple(plain[count:]),
             input_scales=driver.address(input_scales),
             weight_scales=tuple(map(driver.address, weight_scales)),
+            live_rows=driver.address(self.live_rows),
             **epilogue_fields,
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)
         if split:
             rows.add_splits(sums[0], residual, outputs[0], self.norm, normed)
         elif self.norm and normed is not None:
-            rows.normalise(matrix(outputs[0]), self.norm, normed)
+            rows.normalise(matrix(outputs[0]), self.norm, normed, live_rows=self.live_rows)

@@ -34,6 +34,7 @@ class QkvHeads(Op[list[Tensor]]):
     sin: Tensor
     segments: int = 1
     scales: Tensor | None = None
+    live_rows: Tensor | None = None
 
     def _inputs(self) -> list[Tensor]:
         return list(self.inputs) * (3 // len(self.inputs))
@@ -41,6 +42,7 @@ class QkvHeads(Op[list[Tensor]]):
     def check(self) -> None:
         product.check_parallel(self.inputs, self.weights, self.biases, (3,), self.scales)
         like = self.weights[0]
+        checks.live_rows(self.live_rows, like)
         bounds.check("bounds", self.bounds, (0, 3), like)
         checks.floating("cos", self.cos, min_dims=1)
         size = self.cos.shape[-1]
@@ -91,7 +93,7 @@ class QkvHeads(Op[list[Tensor]]):
         return 3 * product.flops(self.inputs[0], self.weights[0])
 
     def _product(self) -> product.Product:
-        plain = product.Product.of(self.inputs[0], self.weights, scales=self.scales)
+        plain = product.Product.of(self.inputs[0], self.weights, scales=self.scales, live_rows=self.live_rows)
         shape = dataclasses.replace(plain.shape, head_size=int(self.cos.shape[-1]))
         return dataclasses.replace(plain, shape=shape, rotary_segments=self.segments)
 

@@ -21,11 +21,13 @@ class Quantise(Op[tuple[Tensor, Tensor]]):
     norm_bias: Tensor | None = None
     eps: float | None = None
     centred: bool = True
+    live_rows: Tensor | None = None
 
     def _norm(self) -> rows.Norm | None:
         return rows.Norm.optional("norm_", self.norm_weight, self.norm_bias, self.eps, self.centred)
 
     def check(self) -> None:
+        checks.live_rows(self.live_rows, self.input)
         checks.floating("input", self.input, min_dims=1)
         if not self.input.shape[-1]:
             raise ValueError("`input` must have rows of at least one element")
@@ -49,10 +51,10 @@ class Quantise(Op[tuple[Tensor, Tensor]]):
 
     def kernels(self) -> set[Kernel]:
         size = row_count(self.input), self.input.shape[-1]
-        return rows.quantise_kernels(self.input.dtype, self._norm(), *size)
+        return rows.quantise_kernels(self.input.dtype, self._norm(), *size, self.live_rows)
 
     def launch(self, outputs: tuple[Tensor, Tensor]) -> None:
-        rows.quantise(matrix(self.input), self._norm(), *outputs)
+        rows.quantise(matrix(self.input), self._norm(), *outputs, self.live_rows)
 
 
 quantise = register(Quantise)

@@ -51,6 +51,7 @@ _Params = parameters(
     copies=Pointer * MAX_COPIES,
     scales=Pointer,
     has_norm=Int,
+    live_rows=Pointer,
 )
 
 
@@ -117,18 +118,28 @@ def spread(vectors: int, wanted_per_thread: int) -> tuple[int, int, int]:
 
 @functools.cache
 def _specialise(
-    types: tuple[torch.dtype, ...], width: int, few_rows: bool, source: str
+    types: tuple[torch.dtype, ...], width: int, few_rows: bool, source: str, is_counted: bool
 ) -> tuple[Kernel, int]:
     """Return the kernel and its rows per block. Few rows are bound by latency, so they spread further."""
     *sizes, rows_per_block = spread(width // 8, 1 if few_rows else 8 // types[0].itemsize)
-    return Kernel("layer_norm.cuh", instance("LayerNorm", *types, *sizes, source), _Params), rows_per_block
+    name = instance("LayerNorm", *types, *sizes, source)
+    return Kernel(
+        "layer_norm.cuh", instance("Counted", name) if is_counted else name, _Params
+    ), rows_per_block
 
 
-def _kernels(dtype: torch.dtype, norm: Norm | None, rows: int, width: int, source: str) -> set[Kernel]:
+def _kernels(
+    dtype: torch.dtype,
+    norm: Norm | None,
+    rows: int,
+    width: int,
+    live_rows: Tensor | None = None,
+    *,
+    source: str,
+) -> set[Kernel]:
     forms = (True, False) if is_symbolic(rows) else (rows <= _FEW_ROWS,)
-    return {
-        _specialise((norm or NO_NORM).types(dtype), int(width), few_rows, source)[0] for few_rows in forms
-    }
+    types = (norm or NO_NORM).types(dtype)
+    return {_specialise(types, int(width), few_rows, source, live_rows is not None)[0] for few_rows in forms}
 
 
 norm_kernels = functools.partial(_kernels, source="PlainRows")
@@ -141,8 +152,10 @@ def _unrounded(norm: Norm | None) -> Norm:
     return dataclasses.replace(norm or NO_NORM, dtype=torch.float32)
 
 
-def quantise_kernels(dtype: torch.dtype, norm: Norm | None, rows: int, width: int) -> set[Kernel]:
-    return _kernels(dtype, _unrounded(norm), rows, width, "ToFp8")
+def quantise_kernels(
+    dtype: torch.dtype, norm: Norm | None, rows: int, width: int, live_rows: Tensor | None = None
+) -> set[Kernel]:
+    return _kernels(dtype, _unrounded(norm), rows, width, live_rows, source="ToFp8")
 
 
 def _launch(
@@ -152,13 +165,15 @@ def _launch(
     kept: Tensor | None,
     norm: Norm | None,
     normed: Tensor | None,
+    live_rows: Tensor | None = None,
+    /,
     **source_fields: Any,
 ) -> None:
     like = input if source in ("PlainRows", "Sandwich", "ToFp8") else normed if kept is None else kept
     assert like is not None
     rows, width, norm = row_count(like), like.shape[-1], norm or NO_NORM
     types = norm.types((like if source == "Splits" else input).dtype)
-    kernel, rows_per_block = _specialise(types, width, rows <= _FEW_ROWS, source)
+    kernel, rows_per_block = _specialise(types, width, rows <= _FEW_ROWS, source, live_rows is not None)
     weights: list[Tensor | None] = []
     params = _Params(
         *map(driver.address, (input, residual, kept, normed)),
@@ -167,20 +182,29 @@ def _launch(
         rows=rows,
         width=width,
         centred=norm.centred,
+        live_rows=driver.address(live_rows),
         **source_fields,
     )
     driver.launch(kernel, params, input.device, ceil_div(rows, rows_per_block))
 
 
-def normalise(matrix: Tensor, norm: Norm, normed: Tensor, residual: Tensor | None = None) -> None:
+def normalise(
+    matrix: Tensor,
+    norm: Norm,
+    normed: Tensor,
+    residual: Tensor | None = None,
+    live_rows: Tensor | None = None,
+) -> None:
     """`normed = norm(matrix) + residual`."""
-    _launch("PlainRows", matrix, dense(residual), None, norm, normed)
+    _launch("PlainRows", matrix, dense(residual), None, norm, normed, live_rows)
 
 
-def quantise(matrix: Tensor, norm: Norm | None, values: Tensor, scales: Tensor) -> None:
+def quantise(
+    matrix: Tensor, norm: Norm | None, values: Tensor, scales: Tensor, live_rows: Tensor | None = None
+) -> None:
     """`values * scales` is `norm(matrix)`, rounded to FP8."""
     fields = {"scales": scales.data_ptr(), "has_norm": norm is not None}
-    _launch("ToFp8", matrix, None, None, _unrounded(norm), values, **fields)
+    _launch("ToFp8", matrix, None, None, _unrounded(norm), values, live_rows, **fields)
 
 
 def add_splits(
@@ -197,6 +221,7 @@ def sandwich(
     total: Tensor | None,
     next_norm: Norm | None,
     copies: Sequence[Tensor],
+    live_rows: Tensor | None,
     **bounds: Any,
 ) -> None:
     weights: list[Tensor | None] = []
@@ -207,6 +232,7 @@ def sandwich(
         None,
         norm,
         total,
+        live_rows,
         next_norm=(next_norm or NO_NORM).packed(weights),
         has_next_norm=next_norm is not None,
         copies=tuple(map(driver.address, copies)),

@@ -26,9 +26,12 @@ class SandwichNorm(Op[list[Tensor]]):
     residual: Tensor | None = None
     next_weight: Tensor | None = None
     next_eps: float | None = None
+    live_rows: Tensor | None = None
 
     def _first(self, input: Tensor) -> LayerNorm:
-        return LayerNorm(input, self.weight, None, self.eps, self.residual, centred=False)
+        return LayerNorm(
+            input, self.weight, None, self.eps, self.residual, centred=False, live_rows=self.live_rows
+        )
 
     def _next_norm(self) -> rows.Norm | None:
         return rows.Norm.optional("next_", self.next_weight, None, self.next_eps, centred=False)
@@ -56,7 +59,9 @@ class SandwichNorm(Op[list[Tensor]]):
         return [total, *copies] if norm else copies
 
     def kernels(self) -> set[Kernel]:
-        return rows.sandwich_kernels(self.input.dtype, None, row_count(self.input), self.input.shape[-1])
+        return rows.sandwich_kernels(
+            self.input.dtype, None, row_count(self.input), self.input.shape[-1], self.live_rows
+        )
 
     def launch(self, outputs: list[Tensor]) -> None:
         norm, next_norm = rows.Norm(self.weight, None, self.eps, centred=False), self._next_norm()
@@ -68,6 +73,7 @@ class SandwichNorm(Op[list[Tensor]]):
             total,
             next_norm,
             copies,
+            self.live_rows,
             input_bounds=bounds.addresses(*bounds.pairs(self.input_bounds, 1))[0],
             copy_bounds=bounds.addresses(*bounds.pairs(self.output_bounds)),
         )

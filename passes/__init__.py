@@ -20,9 +20,11 @@ from encfuse.passes import (
     masked_softmax,
     mlp,
     multi_head,
+    packed_rows,
     parallel_linear,
     patch_embed,
     patch_merge,
+    picked_token,
     pool_tokens,
     precision,
     qkv_heads,
@@ -34,8 +36,8 @@ from encfuse.passes import (
     tidy,
     window_attention,
 )
-from encfuse.passes.policy import MODELS_OWN, Precision
 from encfuse.passes.rewriter import Rewriter, Rule
+from encfuse.passes.settings import DEFAULTS, Settings
 
 _FOR_PRECISION: tuple[Rule, ...] = (
     groups.label,
@@ -79,12 +81,14 @@ RULES: tuple[Rule, ...] = (
     linear.fuse_activation,
     residual.fuse_residual,
     reshapes.sink_reshape,
+    packed_rows.unless_packed(picked_token.compute_picked_token),
     *_FOR_PRECISION,
     sandwich_norm.fuse_sandwich,
     mlp.fuse_mlp,
     linear_norm.fuse_linear_norm,
     parallel_linear.fuse_parallel_linear,
     activation.recognise_quick_gelu,
+    packed_rows.pack_rows,
     # Tidy up.
     autocast.gather_casts,
     tidy.spell_out_restride,
@@ -92,16 +96,20 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def rewrite(graph: Graph, policy: Precision = MODELS_OWN) -> None:
+def rewrite(graph: Graph, settings: Settings = DEFAULTS) -> None:
     sizes.fix_image_sizes(graph)
     sizes.fold_sizes(graph)
     tidy.drop_idle_dropout(graph)
     tidy.detach_new_zeros(graph)
     in_place.make_functional(graph)
     freeze.freeze(graph)
-    rewriter = Rewriter(graph, policy)
+    rewriter = Rewriter(graph, settings)
     idle = set[Rule]() if autocast.is_used_in(graph) else set(autocast.RULES)
-    idle = idle | {*_FOR_PRECISION} if policy == MODELS_OWN else idle - {autocast.gather_casts}
+    idle = (
+        idle | {*_FOR_PRECISION}
+        if settings.precision == DEFAULTS.precision
+        else idle - {autocast.gather_casts}
+    )
     for rule in RULES:
         if rule not in idle:
             rewriter.apply(rule)

@@ -39,7 +39,7 @@ def _quantised(input: Node, rewriter: Rewriter) -> list[Node]:
 
 def use_fp8(node: Node, rewriter: Rewriter) -> None:
     op = OPS.get(node.target)
-    if not op or op not in PRODUCTS or node.meta.get(GROUP) not in rewriter.precision.fp8_groups:
+    if not op or op not in PRODUCTS or node.meta.get(GROUP) not in rewriter.settings.precision.fp8_groups:
         return
     (input, *more_inputs), weight = product_operands(node)
     # The last condition is a guard if the rows are symbolic, so that few rows get a graph of their own.

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 LEFT_BECAUSE = "encfuse_left_because"
 FROZEN = "encfuse_frozen"
+SKIPPED = "encfuse_skipped"  # on the output: what is not computed, for the report
 GROUP = "encfuse_group"  # of a product, as the `precision` option names them
 
 

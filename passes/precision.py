@@ -62,7 +62,7 @@ def narrow_product(node: Node, rewriter: Rewriter) -> None:
     op, group = OPS.get(node.target), node.meta.get(GROUP)
     if not op or op not in PRODUCTS + ATTENTIONS * bool(group):
         return
-    dtype = rewriter.precision.half_types.get(group)
+    dtype = rewriter.settings.precision.half_types.get(group)
     if not dtype or value(node.all_input_nodes[0]).dtype != torch.float32:
         return
     kept = "bias" if op is Attention else "residual"  # the kernels add these in fp32
@@ -114,6 +114,6 @@ def _widened_sum(node: Node, rewriter: Rewriter) -> Node | None:
 
 def widen_residual(node: Node, rewriter: Rewriter) -> None:
     types = {x.dtype for x in tensors_in(value(node))}
-    is_wanted = rewriter.precision.has_fp32_residual and types & {torch.float16, torch.bfloat16}
+    is_wanted = rewriter.settings.precision.has_fp32_residual and types & {torch.float16, torch.bfloat16}
     if is_wanted and (widened := _widened_sum(node, rewriter)):
         rewriter.replace(node, rewriter.cast(widened, value(node).dtype))

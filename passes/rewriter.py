@@ -14,8 +14,19 @@ from torch.fx.node import map_arg
 
 from encfuse.ops.op import OPS, Op
 from encfuse.passes import spellings
-from encfuse.passes.nodes import FROZEN, GROUP, LEFT_BECAUSE, evaluate, is_tensor, same_layout, storage, value
-from encfuse.passes.policy import Precision
+from encfuse.passes.nodes import (
+    FROZEN,
+    GROUP,
+    LEFT_BECAUSE,
+    SKIPPED,
+    evaluate,
+    is_tensor,
+    same_layout,
+    storage,
+    value,
+)
+from encfuse.passes.settings import Settings
+from encfuse.passes.sizes import as_arguments
 
 GRAD_ENABLED = "encfuse_grad_enabled"
 AUTOCAST_REGIONS = "encfuse_autocast_regions"  # the arguments of those that the graph has entered
@@ -27,9 +38,9 @@ class Decline(Exception):
 
 
 class Rewriter:
-    def __init__(self, graph: Graph, precision: Precision) -> None:
+    def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph = graph
-        self.precision = precision
+        self.settings = settings
         self._cursor: Node = next(iter(graph.nodes))
         self._created: list[Node] = []
         self._shared: dict[Any, Node] = {}
@@ -70,6 +81,21 @@ class Rewriter:
         """Add a PyTorch function or method, for Inductor to compile."""
         with torch._C._DisableAutocast():  # it may be off at this node, and its casts are spelled out
             return self._insert(target, args, kwargs, evaluate(target, value(args), value(kwargs)))
+
+    def size(self, tensor: Node, dim: int) -> Any:
+        """As a number, or else as a node, which does not read the tensor if an input has the same size."""
+        size = value(tensor).shape[dim]
+        (known,) = as_arguments([size], self.graph)
+        return self.call("size", tensor, dim) if known == -1 else known
+
+    def arange(self, end: Any, like: Node) -> Node:
+        """On the device of another tensor."""
+        with value(like).fake_mode:
+            return self.call(torch.arange, end, device=value(like).device)
+
+    def note_skipped(self, what: str) -> None:
+        meta = self.graph.output_node().meta
+        meta[SKIPPED] = (*meta.get(SKIPPED, ()), what)
 
     def redo(self, move: SimpleNamespace, source: Node) -> Node:
         """Rearrange another tensor in the same way. Its layout may not allow a `view`."""
@@ -144,11 +170,15 @@ class Rewriter:
         old.replace_all_uses_with(new)
         self.erase(old)
 
+    def laid_out_as(self, like: Node, node: Node) -> Node:
+        layout = value(like)
+        return self.call(
+            spellings.restride, node, tuple(sorted(range(layout.dim()), key=layout.stride, reverse=True))
+        )
+
     def _restride(self, old: Node, new: Node) -> Node:
         """Our ops, and readers that only rearrange `old`, move to `new`. Others get a copy in its layout."""
-        cursor, layout = self._cursor, value(old)
-        order = tuple(sorted(range(layout.dim()), key=layout.stride, reverse=True))
-        copy = self.call(spellings.restride, new, order)
+        cursor, copy = self._cursor, self.laid_out_as(old, new)
         for reader in list(old.users):
             if reader.target in OPS:
                 reader.replace_input_with(old, new)
@@ -163,16 +193,17 @@ class Rewriter:
 
     def erase(self, node: Node) -> None:
         """Remove a node that has no reader, and whatever known, pure nodes only it read."""
-        if node._erased:
-            return
-        inputs = node.all_input_nodes
-        if self._cursor is node:
-            self._cursor = node.next
-        self.graph.erase_node(node)
-        for source in inputs:
-            is_pure = spellings.spelled(source) or source.target in OPS or _is_size(source)
-            if is_pure and not source.users:
-                self.erase(source)
+        unread = [node]
+        while unread:
+            if (node := unread.pop())._erased:
+                continue
+            inputs = node.all_input_nodes
+            if self._cursor is node:
+                self._cursor = node.next
+            self.graph.erase_node(node)
+            unread += (
+                x for x in inputs if not x.users and (spellings.spelled(x) or x.target in OPS or _is_size(x))
+            )
 
 
 def _takes_any_layout(node: Node) -> bool:

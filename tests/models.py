@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import encfuse
 from encfuse import analysis, passes
-from encfuse.passes.policy import Precision
+from encfuse.passes.settings import Precision, Settings
 from encfuse.testing import assert_same_answer, randomise
 
 LAYERS = 2
@@ -92,13 +92,13 @@ def compiled(model, **settings):
 class rewritten:
     """The passes without Inductor, which is quick. `ops` counts what they have made."""
 
-    def __init__(self, model, precision=None, **settings):
-        self._precision = Precision.parse(precision)
+    def __init__(self, model, precision=None, pack_rows=False, **settings):
+        self._settings = Settings(Precision.parse(precision), pack_rows)
         self.ops, self.graphs = Counter(), []
         self._call = torch.compile(model, backend=self._backend, **settings)
 
     def _backend(self, module, _):
-        passes.rewrite(module.graph, self._precision)
+        passes.rewrite(module.graph, self._settings)
         module.graph.lint()
         module.recompile()
         self.ops.update(call.name for call in analysis.op_calls(module.graph))

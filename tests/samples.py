@@ -1,6 +1,7 @@
 """Calls of every op. One list feeds opcheck, the accuracy tests, the sanitizer and the build test."""
 
 import dataclasses
+import itertools
 import math
 import re
 
@@ -164,6 +165,21 @@ def in_fp8_blocks(call):
 def linear_quantise(r, rows, columns, depth, activation, count=1):
     weights, biases = [r.weight(columns, depth) for _ in range(count)], [r(columns) for _ in range(count)]
     return LinearQuantise(r(rows, depth), weights, biases, activation)
+
+
+def counted(call, live):
+    """The same call for its first rows. The others hold NaN."""
+    input = next(call.tensors())
+    input.flatten(0, -2)[live:] = torch.nan
+    return dataclasses.replace(call, live_rows=torch.tensor(live, dtype=torch.int32, device=input.device))
+
+
+def packed_attention(r, lengths, length, heads, size, **options):
+    """Dead rows hold NaN."""
+    tokens = r(len(lengths), length, 3, heads, size)
+    tokens.flatten(0, 1)[sum(lengths) :] = torch.nan
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=r.device)
+    return Attention(*tokens.permute(2, 0, 3, 1, 4), **options, offsets=offsets)
 
 
 def lowest_where_zero(mask, dtype):
@@ -337,6 +353,33 @@ LARGE_FP8 = {
     "linear_quantise-many-gated": (BF16, lambda r: in_fp8(linear_quantise(r, 5003, 4304, 1152, "silu", 2))),
 }
 
+# opcheck compares dead rows too, so these have none.
+SMALL_PACKED = {
+    "linear_norm-all-live": (F16, lambda r: counted(linear_norm(r, 65, 200, 72), 65)),
+    "attention-all-live": (F16, lambda r: packed_attention(r, [9, 9], 9, 2, 64, causal=True)),
+}
+
+LARGE_PACKED = {
+    "linear-counted": (F16, lambda r: counted(linear(r, 9001, 3072, 768, "quick_gelu"), 1900)),
+    "linear-none-live": (F16, lambda r: counted(linear(r, 3000, 768, 768), 0)),
+    "linear_norm-counted": (F16, lambda r: counted(linear_norm(r, 9001, 768, 3072), 2049)),
+    "parallel_linear-counted": (F16, lambda r: counted(parallel_linear(r, 6007, 768, 768), 1)),
+    "qkv_heads-counted": (BF16, lambda r: counted(qkv_heads(r, (2, 2520), 16, 72, 1152), 4700)),
+    "sandwich_norm-counted": (BF16, lambda r: counted(sandwich_norm(r, 5040, 1152, 2), 4701)),
+    "quantise-counted": (F16, lambda r: counted(Quantise(r(5003, 768), *r.norm(768), 1e-5), 999)),
+    "attention-packed": (
+        F16,
+        lambda r: packed_attention(r, [77, 1, 0, 64, 65, 8] * 40, 77, 12, 64, causal=True),
+    ),
+    "attention-packed-long": (
+        BF16,
+        lambda r: packed_attention(
+            r, [700, 0, 257, 3], 700, 16, 72, key_mask=r.key_mask(4, 700), empty_rows="mean"
+        ),
+    ),
+    "attention-packed-bias": (F16, lambda r: packed_attention(r, [5, 77, 30], 77, 2, 64, bias=r(77, 77))),
+}
+
 LARGE = {
     "linear-ragged": (F16, lambda r: linear(r, 5003, 4304, 1152, "gelu_tanh")),
     "linear-deep": (BF16, lambda r: linear(r, 9001, 1152, 4304, residual=True)),
@@ -407,9 +450,8 @@ IN_FP32 = {
     if dtype != F32 and not re.search(_NOT_IN_FP32, name)
 }
 
-SMALL |= SMALL_FP8
-FP8 = SMALL_FP8 | LARGE_FP8
-ALL = SMALL | LARGE | IN_FP32 | FP8
+SMALL |= SMALL_FP8 | SMALL_PACKED
+ALL = SMALL | LARGE | IN_FP32 | LARGE_FP8 | LARGE_PACKED
 
 
 def sample(name, device):
@@ -428,16 +470,22 @@ def _widened(argument):
     return argument.double() if is_widened else argument
 
 
-def _dequantised(result):
+def _values(call, result):
+    """Those that are defined, out of FP8."""
     tensors = tensors_in(result)
-    return [fp8.dequantise(*tensors)] if tensors[0].dtype == fp8.DTYPE else tensors
+    tensors = [fp8.dequantise(*tensors)] if tensors[0].dtype == fp8.DTYPE else tensors
+    if getattr(call, "offsets", None) is not None:
+        return [result.transpose(1, 2).flatten(0, 1)[: call.offsets[-1]]]
+    if getattr(call, "live_rows", None) is not None:
+        return [x.flatten(0, next(call.tensors()).dim() - 2)[: call.live_rows] for x in tensors]
+    return tensors
 
 
 def errors(call):
     """For each output, the worst row of the op and that of PyTorch in the same dtype."""
     wide = torch.utils._pytree.tree_map(_widened, arguments(call))
     results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
-    triples = zip(*map(_dequantised, results), strict=True)
+    triples = zip(*(_values(call, result) for result in results), strict=True)
     return [
         (worst_row_error(actual, exact), worst_row_error(plain, exact)) for actual, plain, exact in triples
     ]

@@ -23,9 +23,10 @@ from torch import nn
 import encfuse
 from encfuse import analysis, backend
 from encfuse.ops import driver
+from encfuse.options import Options
 from encfuse.passes import fp8
 from encfuse.passes.nodes import same_layout, tensors_in
-from encfuse.passes.policy import GROUPS
+from encfuse.passes.settings import GROUPS
 from encfuse.testing import assert_same_answer, gemma_patches, worst_row_error
 
 gpu = pytest.mark.gpu
@@ -204,8 +205,8 @@ def test_gpu_without_kernels_gets_no_fp8(monkeypatch):
         graph.placeholder("x").meta["example_value"] = torch.empty(1, device="cuda")
     for has_kernels in (True, False):
         monkeypatch.setattr(driver, "has_kernels", lambda _, answer=has_kernels: answer)
-        kept = backend._precision_on_device(graph, backend.Precision.parse("fp8"))
-        assert bool(kept.fp8_groups) == has_kernels
+        kept = backend._for_device(graph, Options.parse({"precision": "fp8", "pack_rows": True}))
+        assert bool(kept.precision.fp8_groups) == kept.pack_rows == has_kernels
 
 
 @gpu

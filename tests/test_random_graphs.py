@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from models import rewritten, widen
 
+from encfuse.passes import packed_rows, picked_token
 from encfuse.passes.nodes import same_layout, tensors_in
 from encfuse.testing import worst_row_error
 
@@ -181,22 +182,47 @@ STEPS = [
 ]
 
 
+def self_attention(is_causal, mask):
+    def step(a, b, c, p):
+        q, k, v = (heads(F.linear(norm(a), w)) for w in p["qkv"].chunk(3))
+        attended = F.scaled_dot_product_attention(q, k, v, mask(p), is_causal=is_causal)
+        return a + F.linear(joined(attended), p["w"])
+
+    return step
+
+
+# Layers in which much can be skipped, if one token is read.
+LAYERS = [
+    *[self_attention(True, lambda p: None)] * 3,
+    self_attention(False, lambda p: p["bias"] + torch.full_like(p["bias"], -torch.inf).triu(1)),
+    self_attention(False, lambda p: p["bias"]),
+    self_attention(False, lambda p: p["keys"][:, None, None]),
+]
+PICKS = [
+    lambda x, p: x[:, 0],
+    lambda x, p: x[:, -2, :].tanh(),
+    *[lambda x, p: x[torch.arange(x.shape[0]), p["at"]]] * 3,
+]
+
+
 def program(seed):
+    """Every other one ends by picking a token."""
     rng = Random(seed)
-    steps = []
+    choices = STEPS + LAYERS * 20 * (seed % 2)
+    pick, steps = rng.choice(PICKS) if seed % 2 else lambda x, p: x, []
     for count in range(1, rng.randint(4, 16)):
         operands = [
             count - 1 if rng.random() < 0.8 else rng.randrange(count),
             *rng.choices(range(count), k=2),
         ]
-        steps.append((rng.choice(STEPS), *operands, rng.randrange(2)))
-    outputs = {len(steps), *rng.choices(range(len(steps) + 1), k=rng.randrange(3))}
+        steps.append((rng.choice(choices), *operands, rng.randrange(2)))
+    outputs = set(rng.choices(range(len(steps) + 1), k=rng.randrange(3 - seed % 2)))
 
     def run(x, parameters):
         values = [x]
         for step, a, b, c, which in steps:
             values.append(step(values[a], values[b], values[c], parameters[which]))
-        return [values[index] for index in outputs]
+        return [pick(values[-1], parameters[0]), *(values[index] for index in outputs)]
 
     return run
 
@@ -225,6 +251,7 @@ def operands(seed, dtype, autocast):
         made |= {"qkv": random(3 * width, width, scale=width**-0.5), "table": random(9, HEADS)}
         made |= {
             "index": torch.randint(9, (4, 4)),
+            "at": torch.randint(-length, length, (batch,)),
             "keys": torch.arange(length) < torch.tensor([[5], [length], [9]])[:batch],
         }
         return made | {"grid": grid, "narrow": torch.float16 if autocast else dtype}
@@ -242,16 +269,17 @@ def aliasing(tensors):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_GRAPHS", "150"))))
-def test_passes_change_no_result(seed):
+def test_passes_change_no_result(seed, monkeypatch):
+    for rule in (picked_token, packed_rows):
+        monkeypatch.setattr(rule, "FEWEST_ROWS", 1)
     run, (dtype, autocast, allowed) = program(seed), MODES[seed % len(MODES)]
     inputs = [operands(seed, dtype, autocast) for _ in range(2)]
-    if seed % 4 == 0:
+    fast = rewritten(run, pack_rows=seed % 8 < 6)
+    if seed % 5 == 0:
         torch._dynamo.maybe_mark_dynamic(inputs[0][0], 0)
     # The inputs are compared too, since steps may write to them. Autocast's cache would miss those writes.
     with torch.autocast("cpu", torch.float16, enabled=autocast, cache_enabled=False):
-        ours, eager = (
-            tensors_in([f(*given), given]) for f, given in zip((rewritten(run), run), inputs, strict=True)
-        )
+        ours, eager = (tensors_in([f(*given), given]) for f, given in zip((fast, run), inputs, strict=True))
     assert aliasing(ours) == aliasing(eager)
     x, parameters = widen(operands(seed, dtype, autocast))
     given = x, [p | {"narrow": torch.float32} for p in parameters]

@@ -1,4 +1,4 @@
-"""The `precision` option: what type each group of products runs in."""
+"""The options that change what the passes do."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ _CHOICES = {**dict.fromkeys(GROUPS, tuple(HALF_TYPES)), "residual": ("fp32",)}
 
 @dataclass(frozen=True)
 class Precision:
+    """What type each group of products runs in."""
+
     half_types: Mapping[str | None, torch.dtype] = field(default_factory=dict)
     """For the fp32 products of each group. None stands for those outside the layers."""
     fp8_groups: frozenset[str] = frozenset()
@@ -43,4 +45,10 @@ class Precision:
         )
 
 
-MODELS_OWN = Precision()
+@dataclass(frozen=True)
+class Settings:
+    precision: Precision = field(default_factory=Precision)
+    pack_rows: bool = False
+
+
+DEFAULTS = Settings()
