@@ -9,12 +9,13 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.rows import ROWS
+from benchmarks.rows import PUBLISHED
 from benchmarks.run import PEERS
 
 ROOT = Path(__file__).parent.parent
 MODELS = {
     "text": "CLIP text L",
+    "captions": "CLIP text embeddings",
     "layer": "One CLIP layer",
     "b32": "CLIP ViT-B/32",
     "b16": "CLIP ViT-B/16",
@@ -29,7 +30,7 @@ MODELS = {
 
 def _label(row: str) -> str:
     family = row.partition("-")[0]
-    return f"{MODELS.get(family, family)}, batch {ROWS[row].batch} ({row})"
+    return f"{MODELS.get(family, family)}, batch {PUBLISHED[row].batch} ({row})"
 
 
 def _committed_at(path: Path) -> float:
@@ -46,7 +47,7 @@ def speed_ups(files: list[Path]) -> dict[str, tuple[float, float, str]]:
             times = {name: figures["ms"] for name, figures in contenders.items() if "ms" in figures}
             if "encfuse" in times and (peers := [times[name] for name in PEERS if name in times]):
                 found[row] = times["encfuse"], min(peers), record["card"]
-    return {_label(row): found[row] for row in ROWS if row in found}
+    return {_label(row): found[row] for row in PUBLISHED if row in found}
 
 
 def draw(rows: dict[str, tuple[float, float, str]]) -> Figure:

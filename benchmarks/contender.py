@@ -16,6 +16,8 @@ import torch
 import torch._inductor.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import encfuse
+from benchmarks import torch_fp8
 from benchmarks.rows import ROWS, Inputs
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import worst_row_error
@@ -42,6 +44,11 @@ def _frozen(mode: str) -> Callable[[torch.nn.Module, Inputs], Call]:
     return make
 
 
+def _accelerated(model: torch.nn.Module, inputs: Inputs) -> Call:
+    encfuse.accelerate(model)
+    return lambda: model(**inputs)
+
+
 def _eager_graph(model: torch.nn.Module, inputs: Inputs) -> Call:
     static = copy.deepcopy(inputs)
     model(**static)
@@ -66,6 +73,10 @@ CONTENDERS: dict[str, tuple[Callable[[torch.nn.Module, Inputs], Call], SDPBacken
     "frozen-autotune": (_frozen("max-autotune"), None),
     "encfuse": (_compiled(backend="encfuse"), None),
     "encfuse-direct": (_compiled(backend="encfuse", options={"cuda_graphs": False}), None),
+    "encfuse-accelerate": (_accelerated, None),
+    "encfuse-packed": (_compiled(backend="encfuse", options={"pack_rows": True}), None),
+    "encfuse-fp8": (_compiled(backend="encfuse", options={"precision": "fp8"}), None),
+    "torch-fp8": (lambda model, inputs: _frozen("reduce-overhead")(torch_fp8.convert(model), inputs), None),
     "trace-only": (_compiled(backend=lambda graph, _: graph.forward), None),
 }
 

@@ -45,6 +45,8 @@ def _calls() -> dict[str, Callable[[], Any]]:
         "masked_softmax": partial(ops.masked_softmax, r(12, 77, 77), r(77, 77)),
         "quick_gelu": partial(ops.quick_gelu, x),
         "geglu": partial(ops.geglu, x),
+        "quantise": partial(ops.quantise, x),
+        "linear_quantise": partial(ops.linear_quantise, x, [weight], [gain], "gelu"),
     }
 
 

@@ -13,11 +13,14 @@ import torch
 import transformers
 
 from benchmarks.contender import CONTENDERS
-from benchmarks.rows import ROWS
+from benchmarks.rows import PUBLISHED, ROWS, SWEEP
 from benchmarks.workers import Figures, side_by_side, start_up
 from encfuse.testing import ERROR_RATIO
 
 PEERS = ["eager-graph", "reduce-overhead", "frozen-cudnn", "frozen-efficient", "frozen-autotune"]
+# Each has a table of its own. FP8 does not promise the same answer.
+SAME_ANSWER = ["encfuse", "encfuse-accelerate", "encfuse-packed"]
+IN_FP8 = ["encfuse-fp8", "torch-fp8"]
 
 
 def print_figures(row: str, contender: str, figures: Figures) -> None:
@@ -33,20 +36,22 @@ def print_figures(row: str, contender: str, figures: Figures) -> None:
         print(f"  {total:9.1f} us {count:4} x {total / count:7.1f}  {name[:80]}")
 
 
-def summarise(results: dict[str, dict[str, Figures]]) -> bool:
-    """Print a table of the rows, and return whether encfuse gave the same answer on all of them."""
-    print("\n| Row | Eager, ms | encfuse, ms | MB | Error ratio | Best peer | Its ms | Its MB | Speed-up |")
+def summarise(results: dict[str, dict[str, Figures]], subject: str) -> bool:
+    """Print a table of one contender's rows, and return whether it ran and was right on all of them."""
+    print(
+        f"\n| Row | Eager, ms | {subject}, ms | MB | Error ratio | Best peer | Its ms | Its MB | Speed-up |"
+    )
     print("|---|--:|--:|--:|--:|---|--:|--:|--:|")
     speed_ups, all_right = [], True
     for row, by_contender in results.items():
         ran = {name: figures for name, figures in by_contender.items() if "ms" in figures}
-        all_right &= "encfuse" in ran or "encfuse" not in by_contender
+        all_right &= subject in ran or subject not in by_contender
         peers = [name for name in PEERS if name in ran]
-        if not {"eager", "encfuse"} <= ran.keys():
+        if not {"eager", subject} <= ran.keys():
             continue
-        ours, eager = ran["encfuse"], ran["eager"]
+        ours, eager = ran[subject], ran["eager"]
         ratio = max(ours["errors"]) / max(eager["errors"])
-        all_right &= ratio <= ERROR_RATIO
+        all_right &= ratio <= ERROR_RATIO or subject in IN_FP8
         cells = [row, f"{eager['ms']:.3g}", f"{ours['ms']:.3g}", f"{ours['peak_mb']:.0f}", f"{ratio:.2f}"]
         if peers:
             best = min(peers, key=lambda name: ran[name]["ms"])
@@ -66,9 +71,13 @@ def _pairs(requests: list[str], contenders: list[str]) -> list[tuple[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", metavar="ROW[:CONTENDER,...]", help=f"{', '.join(ROWS)}; all by default"
+        "rows",
+        nargs="*",
+        metavar="ROW[:CONTENDER,...]",
+        help=f"{', '.join(ROWS)}; by default all but the sweep's",
     )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["eager", *PEERS, "encfuse"])
+    parser.add_argument("--sweep", action="store_true", help="the points that nothing was tuned for")
     parser.add_argument("--kernels", action="store_true", help="also print the time in each kernel")
     parser.add_argument(
         "--start-up", nargs="+", choices=ROWS, default=[], metavar="ROW", help="time a first call"
@@ -78,7 +87,7 @@ def main() -> None:
     parser.add_argument("--commit", help="the commit to record, where there is no git checkout")
     parser.add_argument("--output", type=Path, help="by default benchmarks/results/<commit>.json")
     options = parser.parse_args()
-    pairs = _pairs(options.rows or list(ROWS), options.contenders)
+    pairs = _pairs(options.rows or list(SWEEP if options.sweep else PUBLISHED), options.contenders)
     for row, contender in pairs:
         if row not in ROWS or contender not in CONTENDERS:
             parser.error(f"no such row or contender: {row}:{contender}")
@@ -110,7 +119,8 @@ def main() -> None:
         results[row][contender] = figures
         print_figures(row, contender, figures)
         save()
-    if not summarise(results):
+    verdicts = [summarise(results, name) for name in SAME_ANSWER + IN_FP8 if name in {x for _, x in pairs}]
+    if not all(verdicts):
         sys.exit("encfuse failed, or did not give the same answer")
 
 
