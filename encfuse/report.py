@@ -1,5 +1,6 @@
 """`explain`: what an H100 would run for a call."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -81,7 +82,9 @@ def rewritten_graphs(
 
 def _options_of(model: Any) -> Options:
     """Those that `torch.compile` or `accelerate` was given for the model, or for the owner of the method."""
-    compiler: Any = getattr(getattr(model, "dynamo_ctx", None), "callback", None)
+    wrapper = getattr(model, "forward", model)
+    is_compiled = hasattr(wrapper, "_torchdynamo_orig_callable")
+    compiler: Any = inspect.getclosurevars(wrapper).nonlocals.get("callback") if is_compiled else None
     while hasattr(compiler, "_torchdynamo_orig_backend"):
         compiler = compiler._torchdynamo_orig_backend
     if getattr(compiler, "compiler_name", None) == "encfuse":

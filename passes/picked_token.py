@@ -16,7 +16,7 @@ from encfuse.ops.op import OPS
 from encfuse.passes.nodes import is_tensor, same_sizes, storage, tensors_in, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.row_cone import Cone
-from encfuse.passes.spellings import match
+from encfuse.passes.spellings import VIEWS, match
 
 FEWEST_ROWS = 256  # fewer take a product no longer than one does
 
@@ -79,8 +79,11 @@ def _masks_for(pick: Pick, cone: Cone, attention: dict[str, Any], rewriter: Rewr
     return changed
 
 
-def _is_returned(node: Node) -> bool:
-    return storage(value(node)) in map(storage, tensors_in(value(node.graph.output_node().args)))
+def _shows_its_strides(view: Node) -> bool:
+    """To the caller, or to a reader that copies or not as they say."""
+    outputs = tensors_in(value(view.graph.output_node().args))
+    is_returned = storage(value(view)) in map(storage, outputs)
+    return is_returned or any(match(reader, *VIEWS, "contiguous") for reader in view.users)
 
 
 def compute_picked_token(node: Node, rewriter: Rewriter) -> None:
@@ -97,7 +100,7 @@ def compute_picked_token(node: Node, rewriter: Rewriter) -> None:
         lambda arguments: _masks_for(pick, cone, arguments, rewriter) if "query" in arguments else {},
         rewriter,
     )
-    if isinstance(pick.position, int) and _is_returned(node):  # a view, whose strides the caller gets
+    if isinstance(pick.position, int) and _shows_its_strides(node):
         spread = rewriter.call("expand", token, (*cone.sizes(rewriter), -1))
         picked = pick.of(rewriter.laid_out_as(pick.tokens, spread), rewriter)
     else:

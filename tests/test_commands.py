@@ -30,6 +30,13 @@ def needed(tower, inputs):
     return {kernel for graph in graphs for op in analysis.op_calls(graph) for kernel in op.kernels()}
 
 
+def test_build_takes_the_precision(built, tmp_path):
+    build("CLIPVisionModel", hidden_size=384, intermediate_size=528).save_pretrained(tmp_path)
+    main(["build", str(tmp_path), "--precision", "fp8"])
+    products = {kernel.name.split("_")[2] for kernel in built if kernel.type_name.startswith("Linear")}
+    assert products == {"f16", "Fp8"}
+
+
 @needs_nvcc
 def test_doctor_names_the_compiler_the_cache_and_what_will_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("ENCFUSE_CACHE_DIR", str(tmp_path))

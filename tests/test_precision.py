@@ -195,6 +195,8 @@ def test_weights_stay_live(precision, device):
 def test_report_follows_the_models_options(fp8_at_any_size):
     model, inputs = make("text", F16)
     assert encfuse.explain(compiled(model, options={"precision": "fp8"}), **inputs).ops["quantise"]
+    function = compiled(lambda **x: model(**x), options={"precision": "fp8"})
+    assert encfuse.explain(function, **inputs).ops["quantise"]
     assert not encfuse.explain(model, **inputs).ops["quantise"]
     assert encfuse.explain(encfuse.accelerate(model, precision="fp8"), **inputs).ops["quantise"]
 

@@ -128,6 +128,17 @@ def test_only_a_single_token_is_picked(name):
     assert tokens_of_products(fast) == [1 if is_enough else 20]
 
 
+def test_returned_token_keeps_its_strides_and_its_copies_stay_copies(device):
+    def read(model, x):
+        first, last = model(x)[:, 0], model(-x)[:, -1]
+        return first, last.contiguous(), last.flatten()
+
+    model = Reading(prepare(nn.Linear(32, 48), device), read)
+    check(fast := compiled(model), model, x := torch.randn(20, 20, 32, device=device).half())
+    assert len({output.untyped_storage().data_ptr() for output in fast(x)}) == 3
+    assert len(encfuse.explain(model, x).skipped) == 2
+
+
 @pytest.mark.parametrize("pack_rows", [False, True])
 def test_position_out_of_range_is_still_refused(pack_rows):
     model = Reading(build("CLIPTextModel"), lambda model, at, **x: model(**x)[0][_rows(at, at)])
