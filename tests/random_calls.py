@@ -21,6 +21,7 @@ from encfuse.ops.layer_norm import LayerNorm
 from encfuse.ops.masked_softmax import MaskedSoftmax
 from encfuse.ops.patch_merge import PatchMerge
 from encfuse.ops.pool_tokens import PoolTokens
+from encfuse.ops.quantise import Quantise
 from encfuse.ops.quick_gelu import QuickGelu
 
 COUNT = int(os.environ.get("RANDOM_KERNELS", 2000))
@@ -218,16 +219,73 @@ def cast(r):
     return Cast([r(*shape) for shape in shapes], r.by_dtype(F32, F32, F16))
 
 
-_OPS = [globals()[name] for name in ops.__all__] + [linear, attention, attention, window_attention]
+def _perhaps_counted(r, call):
+    rows = next(call.tensors()).shape[:-1].numel()
+    return samples.counted(call, r.size(rows + 9)) if r.chance() else call
+
+
+def quantise(r):
+    width = r.one_of(*r.by_dtype((96, 1152), (208, 768), (96,)))
+    norm = (*r.norm(width), 1e-5, r.chance()) if r.chance(0.7) else ()
+    return _perhaps_counted(r, Quantise(r(*r.batch_of_rows(), width, scale=r.one_of(0.1, 100.0)), *norm))
+
+
+def _in_16_bits(r):
+    r.dtype = BF16 if r.dtype == F32 else r.dtype
+    return r.one_of(48, 208, 1152)  # a depth, for which the weight's pass is specialised
+
+
+def linear_quantise(r):
+    depth, columns = _in_16_bits(r), r.size(1600, least=32, multiple=16)
+    call = samples.linear_quantise(r, r.rows(), columns, depth, r.activation(), r.one_of(1, 2))
+    return _perhaps_counted(r, samples.in_fp8(call) if r.chance(0.8) else call)
+
+
+def product_in_fp8(r):
+    depth = _in_16_bits(r)
+    call = r.one_of(
+        lambda: samples.in_fp8(samples.linear(r, r.batch_of_rows(), r.width(), depth, residual=r.chance())),
+        lambda: samples.in_fp8_blocks(samples.linear(r, r.rows(), r.width(), depth, residual=True)),
+        lambda: samples.in_fp8(samples.parallel_linear(r, r.rows(), r.width(), depth)),
+        lambda: samples.in_fp8(samples.gated_linear(r, r.rows(), r.width(), depth)),
+        lambda: samples.in_fp8(samples.qkv_heads(r, r.batch_of_rows(), r.size(16), 72, depth, clipped=False)),
+    )()
+    return _perhaps_counted(r, call)
+
+
+def counted(r):
+    _in_16_bits(r)
+    make = r.one_of(linear, linear_norm, parallel_linear, gated_linear, qkv_heads, layer_norm, sandwich_norm)
+    return _perhaps_counted(r, make(r))
+
+
+def packed_attention(r):
+    _in_16_bits(r)
+    length, heads = r.size(700), r.size(12)
+    lengths = [length] + [r.size(length + 1) - 1 for _ in range(r.size(min(4000 // length, 90)) - 1)]
+    mask = r.key_mask(len(lengths), length) if r.dtype == BF16 else None
+    options = {"causal": r.chance(), "key_mask": mask, "empty_rows": r.one_of("zero", "mean")}
+    return samples.packed_attention(r, lengths[::-1], length, heads, r.by_dtype(64, 72), **options)
+
+
+_FP8_AND_PACKED = [quantise, linear_quantise, product_in_fp8, counted, packed_attention]
+_OPS = [globals()[name] for name in ops.__all__ if "quantise" not in name]
+_OPS += [linear, attention, attention, window_attention]
+
+
+def seeds(count=COUNT):
+    """Negative ones give calls in FP8 or on packed rows."""
+    return range(-count // 4, count)
 
 
 def random_call(seed, device):
     """A call, and its arguments again in the layouts in which the kernel is to get them."""
     r = Draw(seed, device)
-    call = _OPS[seed % len(_OPS)](r)
+    makers = _OPS if seed >= 0 else _FP8_AND_PACKED
+    call = makers[seed % len(makers)](r)
     return call, tree_map_only(torch.Tensor, r.scatter, arguments(call))
 
 
 def meta_calls(count=COUNT):
     """To build their kernels ahead: `build.build(k for call in meta_calls() for k in call.kernels())`."""
-    return [random_call(seed, "meta")[0] for seed in range(count)]
+    return [random_call(seed, "meta")[0] for seed in seeds(count)]

@@ -470,8 +470,8 @@ def _widened(argument):
     return argument.double() if is_widened else argument
 
 
-def _values(call, result):
-    """Those that are defined, out of FP8."""
+def defined_values(call, result):
+    """The live rows of each output, out of FP8."""
     tensors = tensors_in(result)
     tensors = [fp8.dequantise(*tensors)] if tensors[0].dtype == fp8.DTYPE else tensors
     if getattr(call, "offsets", None) is not None:
@@ -485,13 +485,13 @@ def errors(call):
     """For each output, the worst row of the op and that of PyTorch in the same dtype."""
     wide = torch.utils._pytree.tree_map(_widened, arguments(call))
     results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
-    triples = zip(*(_values(call, result) for result in results), strict=True)
+    triples = zip(*(defined_values(call, result) for result in results), strict=True)
     return [
         (worst_row_error(actual, exact), worst_row_error(plain, exact)) for actual, plain, exact in triples
     ]
 
 
-def _fp8_allowance(call):
+def fp8_allowance(call):
     """The references sum in fp32, and Hopper sums FP8 products in about 14 bits. Where the result is FP8
     too, that moves some numbers to the next value. A product's operands alone are off by about 2^-5."""
     from_fp8 = getattr(call, "scales", None) is not None
@@ -502,4 +502,4 @@ def _fp8_allowance(call):
 
 def assert_matches_reference(call):
     for ours, plain in errors(call):
-        assert ours - _fp8_allowance(call) <= ERROR_RATIO * plain < 0.5
+        assert ours - fp8_allowance(call) <= ERROR_RATIO * plain < 0.5

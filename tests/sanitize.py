@@ -6,7 +6,7 @@ import re
 from unittest import mock
 
 import torch
-from random_calls import random_call
+from random_calls import random_call, seeds
 from samples import ALL, SMALL, arguments, sample
 from serving import first_arguments
 
@@ -44,7 +44,7 @@ def _work(make):
 def all_calls():
     """Pairs of a function that makes a call on a device, and the multiprocessors for which to plan it."""
     makers = [functools.partial(_sample, name) for name in ALL]
-    makers += [functools.partial(random_call, seed) for seed in range(400)]
+    makers += [functools.partial(random_call, seed) for seed in seeds(400)]
     return [(make, H100) for make in makers]
 
 

@@ -19,6 +19,7 @@ from encfuse.ops.masked_softmax import MaskedSoftmax
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.ops.patch_merge import PatchMerge
 from encfuse.ops.pool_tokens import PoolTokens
+from encfuse.ops.quantise import Quantise
 from encfuse.ops.quick_gelu import QuickGelu
 from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.passes.nodes import tensors_in
@@ -45,6 +46,8 @@ CALLS = {
     "cast": lambda r: Cast([r(BATCH, 333, dtype=torch.float32)], r.dtype),
     "quick_gelu": lambda r: QuickGelu(r(BATCH, 333)),
     "geglu": lambda r: Geglu(r(BATCH, 400)),
+    "quantise": lambda r: Quantise(r(BATCH, 1152)),
+    "linear_quantise": lambda r: samples.linear_quantise(r, BATCH, 1152, 64, "relu"),
 }
 
 
@@ -62,17 +65,16 @@ def test_every_op_past_two_billion_elements(launched):
     for name, make in CALLS.items():
         call = make(samples.Random("cuda", torch.float16))
         launched.clear()
-        ends = [
-            (x[:BATCH].clone(), x[-BATCH:].clone())
-            for x in tensors_in(call.overload(*repeated_past_two_billion(call)))
-        ]
+        outputs = tensors_in(call.overload(*repeated_past_two_billion(call)))
+        ends = [[x[end].clone() for x in outputs] for end in (slice(BATCH), slice(-BATCH, None))]
+        del outputs
         torch.cuda.empty_cache()
         assert launched, name
         exact = type(call)(*tree_map(samples._widened, samples.arguments(call))).reference()
-        for both, plain, wide in zip(ends, tensors_in(call.reference()), tensors_in(exact), strict=True):
-            assert max(worst_row_error(x, wide) for x in both) <= ERROR_RATIO * worst_row_error(
-                plain, wide
-            ), name
+        results = (samples.defined_values(call, x) for x in (*ends, call.reference(), exact))
+        for *both, plain, wide in zip(*results, strict=True):
+            allowed = ERROR_RATIO * worst_row_error(plain, wide) + samples.fp8_allowance(call)
+            assert max(worst_row_error(x, wide) for x in both) <= allowed, name
 
 
 def test_batch_past_two_billion_elements():

@@ -3,8 +3,8 @@
 import pytest
 import sanitize
 import torch
-from random_calls import COUNT, meta_calls, random_call
-from samples import _widened, arguments
+from random_calls import meta_calls, random_call, seeds
+from samples import _widened, arguments, defined_values, fp8_allowance
 from serving import first_arguments
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map, tree_map_only
@@ -26,9 +26,8 @@ def results(call, scattered):
     # cuDNN would compile a kernel for every shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         outputs = ours, call.reference(), type(call)(*wide).reference()
-    return [
-        [x.reshape(-1, x.shape[-1]) for x in three] for three in zip(*map(tensors_in, outputs), strict=True)
-    ]
+    triples = zip(*(defined_values(call, output) for output in outputs), strict=True)
+    return [[x.reshape(-1, x.shape[-1]) for x in three] for three in triples]
 
 
 def check_call(seed):
@@ -39,7 +38,7 @@ def check_call(seed):
     for index, output in enumerate(zip(*draws, strict=True)):
         ours, plain, exact = map(torch.cat, zip(*output, strict=True))
         error, usual = worst_row_error(ours, exact), worst_row_error(plain, exact)
-        if not error <= ERROR_RATIO * usual < 0.5:
+        if not error - fp8_allowance(random_call(seed, "meta")[0]) <= ERROR_RATIO * usual < 0.5:
             raise AssertionError(f"output {index} errs by {error:.2e}, and PyTorch by {usual:.2e}")
 
 
@@ -50,10 +49,10 @@ def described(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("first", range(0, COUNT, CALLS_PER_TEST))
+@pytest.mark.parametrize("first", seeds()[::CALLS_PER_TEST])
 def test_kernels_match_their_references(first, nan_filled):
     faults = []
-    for seed in range(first, min(first + CALLS_PER_TEST, COUNT)):
+    for seed in range(first, min(first + CALLS_PER_TEST, seeds().stop)):
         try:
             check_call(seed)
         except (AssertionError, RuntimeError, ValueError) as fault:
