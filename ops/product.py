@@ -219,12 +219,8 @@ class Product:
     def _split_cycles(self) -> float | None:
         """The row kernel adds up splits, so they come free where it runs anyway, for the norm."""
         is_plain = self.activation == "none" and self.combine in ("nothing", "add") and not self.is_clipped
-        if (
-            not is_plain
-            or self.live_rows is not None
-            or self.shape.products > 1
-            or self.shape.columns > rows.MAX_WIDTH
-        ):
+        suits_rows = self.shape.products == 1 and self.shape.columns <= rows.MAX_WIDTH
+        if not (is_plain and suits_rows and self.live_rows is None):
             return None
         return 0.0 if self.norm else tiles.LAUNCH_CYCLES
 

@@ -39,14 +39,7 @@ from encfuse.passes import (
 from encfuse.passes.rewriter import Rewriter, Rule
 from encfuse.passes.settings import DEFAULTS, Settings
 
-_FOR_PRECISION: tuple[Rule, ...] = (
-    groups.label,
-    precision.widen_residual,
-    precision.narrow_product,
-    precision.narrow_norm,
-    fp8.use_fp8,
-    fp8.fuse_quantise,
-)
+_CHANGE_TYPES = (groups.label, precision.widen_residual, precision.narrow_product, precision.narrow_norm)
 
 RULES: tuple[Rule, ...] = (
     # Tidy.
@@ -81,8 +74,12 @@ RULES: tuple[Rule, ...] = (
     linear.fuse_activation,
     residual.fuse_residual,
     reshapes.sink_reshape,
+    # Do less, while each product and each norm is still an op of its own.
+    *_CHANGE_TYPES,
     packed_rows.unless_packed(picked_token.compute_picked_token),
-    *_FOR_PRECISION,
+    fp8.use_fp8,
+    fp8.fuse_quantise,
+    # Fuse further.
     sandwich_norm.fuse_sandwich,
     mlp.fuse_mlp,
     linear_norm.fuse_linear_norm,
@@ -96,6 +93,13 @@ RULES: tuple[Rule, ...] = (
 )
 
 
+def _idle_rules(graph: Graph, settings: Settings) -> set[Rule]:
+    idle = set[Rule](() if autocast.is_used_in(graph) else autocast.RULES)
+    if settings.precision == DEFAULTS.precision:
+        return idle | {*_CHANGE_TYPES, fp8.use_fp8, fp8.fuse_quantise}
+    return idle - {autocast.gather_casts}
+
+
 def rewrite(graph: Graph, settings: Settings = DEFAULTS) -> None:
     sizes.fix_image_sizes(graph)
     sizes.fold_sizes(graph)
@@ -104,12 +108,7 @@ def rewrite(graph: Graph, settings: Settings = DEFAULTS) -> None:
     in_place.make_functional(graph)
     freeze.freeze(graph)
     rewriter = Rewriter(graph, settings)
-    idle = set[Rule]() if autocast.is_used_in(graph) else set(autocast.RULES)
-    idle = (
-        idle | {*_FOR_PRECISION}
-        if settings.precision == DEFAULTS.precision
-        else idle - {autocast.gather_casts}
-    )
+    idle = _idle_rules(graph, settings)
     for rule in RULES:
         if rule not in idle:
             rewriter.apply(rule)

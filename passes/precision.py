@@ -53,7 +53,8 @@ def _in_type(node: Any, dtype: torch.dtype, rewriter: Rewriter) -> Any:
         return rewriter.cast(node, dtype)
     with rewriter.keeping_place():
         for move in moves:
-            rewriter.move_before(move.node)  # Q, K and V merge only if all their operands come first
+            # Early, since Q, K and V merge only if all their operands come first.
+            rewriter.move_before(max(move.node, moved.next))
             moved = rewriter.redo(move, moved)
     return moved
 

@@ -150,6 +150,17 @@ def test_few_rows_and_narrow_products_stay_in_16_bits():
     assert operand_types(narrow) == [BF16, BF16]
 
 
+def test_view_made_outside_a_region_without_gradients():
+    def run(x, weight):
+        flat = x.view(-1, 64)
+        with torch.no_grad():
+            return F.linear(flat, weight)
+
+    args = torch.randn(4, 20, 64), torch.randn(64, 64)
+    with torch.enable_grad():
+        assert 1e-4 < error_of(rewritten(run, "fp16")(*args), run(*args)) < 2e-3
+
+
 def test_attention_that_the_model_widens_stays_wide():
     def attend(x, weight):
         heads = F.linear(x, weight).unflatten(-1, (2, 32)).transpose(1, 2).float()

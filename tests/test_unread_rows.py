@@ -12,8 +12,8 @@ import encfuse
 from encfuse import analysis
 from encfuse.ops.parallel_linear import ParallelLinear
 from encfuse.ops.qkv_heads import QkvHeads
-from encfuse.passes import packed_rows
-from encfuse.testing import gemma_patches
+from encfuse.passes import fp8, packed_rows
+from encfuse.testing import gemma_patches, worst_row_error
 
 gpu = pytest.mark.gpu
 
@@ -174,6 +174,15 @@ def test_causal_tower_stops_at_each_captions_end(name, counts):
     packed = [getattr(x, "live_rows", getattr(x, "offsets", None)) is not None for x in calls_in(fast)]
     assert len(fast.graphs) == 1 and all(packed[: 5 * LAYERS + 1])
     assert fast.report().skipped == [f"the tokens after the last that is read, in {LAYERS} layers"]
+
+
+def test_fp32_model_is_packed_once_its_products_are_narrow(counts, monkeypatch):
+    monkeypatch.setattr(fp8, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(fp8, "FEWEST_CHANNELS", 16)
+    model, inputs = open_clip_text().float(), text(100, padded=False)
+    packed = rewritten(model, "fp8", pack_rows=True)(**inputs)
+    assert counts[0] == (inputs["input_ids"].argmax(1) + 1).sum()
+    assert worst_row_error(packed, model(**inputs)) < 0.1
 
 
 def test_mask_that_stops_being_causal_is_obeyed(counts):
