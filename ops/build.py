@@ -32,7 +32,8 @@ rule nvcc
     --expt-relaxed-constexpr -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED -Icsrc -isystem cutlass $in -o $out
   description = $in
 """
-_NO_NVCC = "nvcc was not found; install the CUDA toolkit, or `pip install 'cuda-toolkit[nvcc,cccl]'`"
+INSTALL_NVCC = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]'"
+_NO_NVCC = f"nvcc was not found; install the CUDA toolkit, or `{INSTALL_NVCC}`"
 _QUIET_SECONDS = 3
 
 

@@ -26,7 +26,7 @@ def _version(program: str) -> str:
 
 def _check_compilers() -> bool:
     remedies = {
-        "nvcc": (build.find_nvcc(), "pip install 'cuda-toolkit[nvcc,cccl]'"),
+        "nvcc": (build.find_nvcc(), build.INSTALL_NVCC),
         "g++": (
             shutil.which("g++"),
             "nvcc and Inductor need it; install it with the system's package manager",
