@@ -84,6 +84,15 @@ def _mask_arguments(found: Found, rewriter: Rewriter) -> dict[str, Any]:
     return arguments | {"bias": mask}
 
 
+def _swallowing(bias: Node, rewriter: Rewriter) -> Node:
+    """Written out in fp16, the lowest value swallows a score. We add in fp32, where that takes fp32's."""
+    if value(bias).dtype != torch.float16:
+        return bias
+    is_lowest = rewriter.shared(torch.eq, bias, torch.finfo(torch.float16).min)
+    wide = rewriter.shared("to", bias, torch.float32)
+    return rewriter.shared(torch.where, is_lowest, torch.finfo(torch.float32).min, wide)
+
+
 def share_mask_sum(node: Node, rewriter: Rewriter) -> None:
     """Some models add the same two masks in every layer."""
     call = match(node, "scaled_dot_product_attention")
@@ -99,4 +108,6 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> None:
             name: without_copies(getattr(found, name), rewriter) for name in ("query", "key", "value")
         }
         masks = _mask_arguments(found, rewriter)
+        if found.empty_rows == "nan" and masks.get("bias"):
+            masks["bias"] = _swallowing(masks["bias"], rewriter)
         rewriter.replace(node, rewriter.emit(Attention, **operands, **masks, scale=found.scale))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import build, check, compiled, prepare, text
+from models import build, check, compiled, images, prepare
 from torch import nn
 
 import encfuse
@@ -22,7 +22,8 @@ def small(device="cpu"):
 def test_unknown_option_lists_the_known_ones():
     model, x = small()
     with pytest.raises(
-        Exception, match="no option 'cudagraphs'; its options are cuda_graphs, graph_memory_mb"
+        Exception,
+        match="no option 'cudagraphs'; its options are precision, pack_rows, cuda_graphs, graph_memory_mb",
     ):
         compiled(model, options={"cudagraphs": True})(x)
 
@@ -55,12 +56,11 @@ def test_inference_mode(device):
 
 
 def test_report_says_what_was_left_and_why():
-    report = encfuse.explain(build("CLIPTextModel", dtype=torch.float64), **text())
+    report = encfuse.explain(build("CLIPVisionModel", dtype=torch.float64), **images())
     assert report.coverage == 0 and not report.ops
     (left,) = [left for left in report.unfused if left.module.endswith("layers.1.mlp.fc2")]
-    assert (
-        left.module == "encoder.layers.1.mlp.fc2" and left.operator == "linear" and "float64" in left.reason
-    )
+    assert left.module.removeprefix("vision_model.") == "encoder.layers.1.mlp.fc2"
+    assert left.operator == "linear" and "float64" in left.reason
     assert "float64" in str(report)
 
 

@@ -28,6 +28,17 @@ from encfuse.testing import assert_same_answer
 gpu = pytest.mark.gpu
 
 
+def test_row_that_a_dense_fp16_mask_hides_is_uniform(quick_device):
+    def attend(x, mask):
+        return (x @ x.transpose(-1, -2) * 0.1 + mask).softmax(-1) @ x
+
+    x = torch.randn(2, 2, 40, 32, device=quick_device).half()
+    mask = torch.full_like(x[0, 0, :, :1], torch.finfo(x.dtype).min).expand(40, 40).triu()
+    mean = x.float().mean(2)
+    assert encfuse.explain(attend, x, mask).ops == {"attention": 1}
+    assert torch.allclose(compiled(attend)(x, mask)[:, :, 0].float(), mean, atol=2e-3)
+
+
 def with_odd_padding(family, inputs):
     """Padding on the left, in holes, everywhere, and as it was."""
     if family == "clip":
