@@ -173,7 +173,7 @@ def _encode(
     start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int, operand: Operand
 ) -> Any:
     rank, types = len(shape), cu.CUtensorMapDataType
-    as_bits = types[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * operand.element_bytes}"]
+    as_bits = getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * operand.element_bytes}")
     # The stride of a dimension of one element is arbitrary in PyTorch, and must be aligned here.
     byte_strides = [
         operand.element_bytes * stride if size > 1 else 16
