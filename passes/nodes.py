@@ -42,6 +42,12 @@ def refresh(node: Node) -> None:
     node.meta["example_value"] = evaluate(node.target, value(node.args), value(node.kwargs))
 
 
+def nodes_in(arguments: Any) -> list[Node]:
+    nodes: list[Node] = []
+    map_arg(arguments, nodes.append)
+    return nodes
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 

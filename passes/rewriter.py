@@ -21,6 +21,7 @@ from encfuse.passes.nodes import (
     SKIPPED,
     evaluate,
     is_tensor,
+    nodes_in,
     same_layout,
     storage,
     value,
@@ -135,9 +136,7 @@ class Rewriter:
         """Add one of our ops, or decline if no kernel would take it."""
         call: Any = op(**map_arg(arguments, spellings.beneath_layout))
         args = tuple(getattr(call, field.name) for field in dataclasses.fields(call))
-        operands: list[Node] = []
-        map_arg(args, operands.append)
-        if not all(operand < self._cursor for operand in operands):
+        if not all(operand < self._cursor for operand in nodes_in(args)):
             raise Decline("an operand is computed too late")
         example = op(*value(args))
         if self._cursor.meta[GRAD_ENABLED] and any(tensor.requires_grad for tensor in example.tensors()):

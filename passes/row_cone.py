@@ -9,9 +9,9 @@ from torch.fx.node import map_arg
 
 from encfuse.ops.attention import Attention
 from encfuse.ops.op import OPS
-from encfuse.passes.nodes import FROZEN, axis, is_tensor, same_sizes, tensors_in, value
+from encfuse.passes.nodes import FROZEN, is_tensor, nodes_in, same_sizes, tensors_in, value
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import RESHAPES, match, match_cast, match_op, op_arguments
+from encfuse.passes.spellings import RESHAPES, before_swap, match, match_cast, match_op, op_arguments
 
 # Tokens lie as (batch, tokens, ...), or around attention as (batch, heads, tokens, head size).
 TOKENS, IN_HEADS = 1, 2
@@ -40,25 +40,16 @@ class _Step:
     names: tuple[str, ...] = ()  # of an op's arguments that are read by token
 
 
-def _nodes_in(arguments: Any) -> list[Node]:
-    nodes: list[Node] = []
-    map_arg(arguments, nodes.append)
-    return nodes
-
-
 def _op_step(node: Node, names: tuple[str, ...], token_axis: int) -> _Step:
     arguments = op_arguments(node)
-    by_token = _nodes_in([arguments.pop(name, None) for name in names])
-    return _Step(dict.fromkeys(by_token, token_axis), set(_nodes_in(arguments)), names)
+    by_token = nodes_in([arguments.pop(name, None) for name in names])
+    return _Step(dict.fromkeys(by_token, token_axis), set(nodes_in(arguments)), names)
 
 
 def _swaps_heads_and_tokens(node: Node) -> bool:
     if call := match(node, "permute"):
         return tuple(call.dims) == (0, 2, 1, 3)
-    call = match(node, "transpose")
-    return bool(
-        call and value(node).dim() == 4 and {axis(call.dim0, node), axis(call.dim1, node)} == {-3, -2}
-    )
+    return bool(before_swap(node, -3, -2) and value(node).dim() == 4)
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -117,10 +108,10 @@ class Cone:
         """From the last node to the first."""
         self._axes, barred = {root: TOKENS}, set[Node]()
         for node in reversed(root.graph.nodes):
-            is_private = all(user is reader or user in self.steps for user in node.users)
-            if node not in self._axes or node in barred or not is_private:
+            if node not in self._axes or node in barred:
                 continue
-            if step := _step(node, self._axes[node], attended):
+            is_private = all(user is reader or user in self.steps for user in node.users)
+            if is_private and (step := _step(node, self._axes[node], attended)):
                 self.steps[node] = step
                 barred |= step.whole
                 barred |= {x for x, at in step.by_token.items() if self._axes.setdefault(x, at) != at}
