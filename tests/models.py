@@ -108,6 +108,9 @@ class rewritten:
     def __call__(self, *args, **kwargs):
         return self._call(*args, **kwargs)
 
+    def calls(self):
+        return [call for graph in self.graphs for call in analysis.op_calls(graph)]
+
     def report(self):
         """What `encfuse.explain` would say, without a second trace."""
         report = encfuse.Report()

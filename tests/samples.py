@@ -27,8 +27,6 @@ from encfuse.ops.quantise import Quantise
 from encfuse.ops.quick_gelu import QuickGelu
 from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.ops.window_attention import WindowAttention
-from encfuse.passes.nodes import tensors_in
-from encfuse.testing import ERROR_RATIO, worst_row_error
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -461,45 +459,3 @@ def sample(name, device):
 
 def arguments(call):
     return tuple(getattr(call, field.name) for field in dataclasses.fields(call))
-
-
-def _widened(argument):
-    if isinstance(argument, torch.dtype):
-        return torch.float64
-    is_widened = torch.is_tensor(argument) and argument.is_floating_point() and argument.dtype != fp8.DTYPE
-    return argument.double() if is_widened else argument
-
-
-def defined_values(call, result):
-    """The live rows of each output, out of FP8."""
-    tensors = tensors_in(result)
-    tensors = [fp8.dequantise(*tensors)] if tensors[0].dtype == fp8.DTYPE else tensors
-    if getattr(call, "offsets", None) is not None:
-        return [result.transpose(1, 2).flatten(0, 1)[: call.offsets[-1]]]
-    if getattr(call, "live_rows", None) is not None:
-        return [x.flatten(0, next(call.tensors()).dim() - 2)[: call.live_rows] for x in tensors]
-    return tensors
-
-
-def errors(call):
-    """For each output, the worst row of the op and that of PyTorch in the same dtype."""
-    wide = torch.utils._pytree.tree_map(_widened, arguments(call))
-    results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
-    triples = zip(*(defined_values(call, result) for result in results), strict=True)
-    return [
-        (worst_row_error(actual, exact), worst_row_error(plain, exact)) for actual, plain, exact in triples
-    ]
-
-
-def fp8_allowance(call):
-    """The references sum in fp32, and Hopper sums FP8 products in about 14 bits. Where the result is FP8
-    too, that moves some numbers to the next value. A product's operands alone are off by about 2^-5."""
-    from_fp8 = getattr(call, "scales", None) is not None
-    if tensors_in(call.allocate())[0].dtype == fp8.DTYPE:
-        return 2**-4 if from_fp8 else 2**-5
-    return 2**-7 if from_fp8 else 0
-
-
-def assert_matches_reference(call):
-    for ours, plain in errors(call):
-        assert ours - fp8_allowance(call) <= ERROR_RATIO * plain < 0.5

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import build, check, compiled, gemma, images, inputs_for, swin, text
-from samples import F32, Random, assert_matches_reference, attention, gated_linear, linear
+from references import assert_matches_reference
+from samples import F32, Random, attention, gated_linear, linear
 
 from encfuse import ops
 from encfuse.ops.operand import Operand

@@ -4,6 +4,7 @@ import copy
 import functools
 
 import pytest
+import references
 import samples
 import torch
 from models import compiled, images
@@ -70,10 +71,10 @@ def test_every_op_past_two_billion_elements(launched):
         del outputs
         torch.cuda.empty_cache()
         assert launched, name
-        exact = type(call)(*tree_map(samples._widened, samples.arguments(call))).reference()
-        results = (samples.defined_values(call, x) for x in (*ends, call.reference(), exact))
+        exact = type(call)(*tree_map(references.widened, samples.arguments(call))).reference()
+        results = (references.defined_values(call, x) for x in (*ends, call.reference(), exact))
         for *both, plain, wide in zip(*results, strict=True):
-            allowed = ERROR_RATIO * worst_row_error(plain, wide) + samples.fp8_allowance(call)
+            allowed = ERROR_RATIO * worst_row_error(plain, wide) + references.fp8_allowance(call)
             assert max(worst_row_error(x, wide) for x in both) <= allowed, name
 
 

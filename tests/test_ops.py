@@ -1,17 +1,7 @@
 import pytest
 import torch
-from samples import (
-    ALL,
-    F16,
-    F32,
-    SMALL,
-    Random,
-    arguments,
-    assert_matches_reference,
-    attention,
-    linear,
-    sample,
-)
+from references import assert_matches_reference
+from samples import ALL, F16, F32, SMALL, Random, arguments, attention, linear, sample
 
 from encfuse import ops
 from encfuse.ops import attention_tiles, checks, recording, tiles

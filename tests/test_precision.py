@@ -21,7 +21,7 @@ from samples import BF16, F16, F32
 from torch import nn
 
 import encfuse
-from encfuse import analysis, backend
+from encfuse import backend
 from encfuse.ops import driver
 from encfuse.options import Options
 from encfuse.passes import fp8
@@ -53,13 +53,9 @@ def fp8_at_any_size(monkeypatch):
     monkeypatch.setattr(fp8, "FEWEST_CHANNELS", 16)
 
 
-def calls_in(fast):
-    return [call for graph in fast.graphs for call in analysis.op_calls(graph)]
-
-
 def operand_types(fast):
     """Of the products, in order."""
-    return [next(x.tensors()).dtype for x in calls_in(fast) if "linear" in x.name or x.name == "qkv_heads"]
+    return [next(x.tensors()).dtype for x in fast.calls() if "linear" in x.name or x.name == "qkv_heads"]
 
 
 def error_of(outputs, exact):
@@ -101,7 +97,7 @@ def test_fp32_model_in_16_bits_errs_no_more_than_the_converted_model(name):
     ours, exact = fast(**inputs), wide_answer(model, **inputs)
     assert_same_layouts(ours, model(**inputs))
     assert set(operand_types(fast)) == {BF16} and fast.ops["cast"] == 1 and not left_in_layers(fast.report())
-    assert {x.query.dtype for x in calls_in(fast) if "attention" in x.name} == {BF16}
+    assert {x.query.dtype for x in fast.calls() if "attention" in x.name} == {BF16}
     assert error_of(ours, exact) <= 2 * error_of(model.bfloat16()(**widen(inputs, BF16)), exact)
 
 
@@ -114,7 +110,7 @@ def test_fp8_takes_every_product_of_the_layers(name, fp8_at_any_size):
     head = name == "siglip"  # its K and V have many rows
     assert operand_types(fast).count(torch.float8_e4m3fn) == 4 * layers + head
     # Attention's result alone is quantised in a pass of its own.
-    assert sum(x.eps is None for x in calls_in(fast) if x.name == "quantise") == layers + head
+    assert sum(x.eps is None for x in fast.calls() if x.name == "quantise") == layers + head
     assert fast.ops["linear_quantise"] == layers and not left_in_layers(fast.report())
     assert_errs_as_fp8(ours, model, inputs)
 
@@ -168,7 +164,7 @@ def test_attention_that_the_model_widens_stays_wide():
 
     fast = rewritten(attend, "bf16")
     fast(torch.randn(2, 9, 64, dtype=BF16), torch.randn(64, 64, dtype=BF16))
-    assert [x.query.dtype for x in calls_in(fast) if x.name == "attention"] == [F32]
+    assert [x.query.dtype for x in fast.calls() if x.name == "attention"] == [F32]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -176,7 +172,7 @@ def test_fp32_residual_keeps_the_outputs_types(name):
     model, inputs = make(name, BF16)
     fast = rewritten(model, {"residual": "fp32"})
     assert_same_answer(fast(**inputs), model(**inputs), wide_answer(model, **inputs))
-    residuals = [x.residual for x in calls_in(fast) if getattr(x, "residual", None) is not None]
+    residuals = [x.residual for x in fast.calls() if getattr(x, "residual", None) is not None]
     assert {x.dtype for x in residuals} == {F32} and set(operand_types(fast)) == {BF16}
 
 

@@ -4,7 +4,8 @@ import pytest
 import sanitize
 import torch
 from random_calls import meta_calls, random_call, seeds
-from samples import _widened, arguments, defined_values, fp8_allowance
+from references import defined_values, fp8_allowance, widened
+from samples import arguments
 from serving import first_arguments
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map, tree_map_only
@@ -22,7 +23,7 @@ def results(call, scattered):
     with first_arguments(driver, "launch") as launched:
         ours = call.overload(*scattered)
     assert launched and set(launched) <= call.kernels()
-    wide = tree_map(_widened, arguments(call))
+    wide = tree_map(widened, arguments(call))
     # cuDNN would compile a kernel for every shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         outputs = ours, call.reference(), type(call)(*wide).reference()

@@ -9,7 +9,6 @@ from samples import BF16
 from torch import nn
 
 import encfuse
-from encfuse import analysis
 from encfuse.ops.parallel_linear import ParallelLinear
 from encfuse.ops.qkv_heads import QkvHeads
 from encfuse.passes import fp8, packed_rows
@@ -33,13 +32,9 @@ def pooled(model):
     return Reading(model, lambda model, **inputs: model(**inputs).pooler_output)
 
 
-def calls_in(fast):
-    return analysis.op_calls(fast.graphs[-1])
-
-
 def tokens_of_products(fast):
     """For each product of the layers, how many tokens of a sequence it takes."""
-    inputs = (next(call.tensors()) for call in calls_in(fast) if "linear" in call.name)
+    inputs = (next(call.tensors()) for call in fast.calls() if "linear" in call.name)
     return [x.shape[1] for x in inputs if x.dim() == 3]
 
 
@@ -84,7 +79,7 @@ def test_last_layer_computes_one_token_after_its_keys_and_values(name):
     check(fast := rewritten(model), model, **inputs)
     length = tokens_of_products(fast)[0]
     assert tokens_of_products(fast) == [length] * (4 * LAYERS - 3) + [1] * 4
-    assert [x.query.shape[2] for x in calls_in(fast) if x.name == "attention"] == [length, 1]
+    assert [x.query.shape[2] for x in fast.calls() if x.name == "attention"] == [length, 1]
     assert "skipped: every token but the one that is read" in str(fast.report())
 
 
@@ -171,7 +166,7 @@ def test_causal_tower_stops_at_each_captions_end(name, counts):
         if "left" in name:  # a row that sees no key averages all values
             lengths = lengths.where(inputs["attention_mask"][:, 0] == 1, 21)
         assert counts[-1] == lengths.sum()
-    packed = [getattr(x, "live_rows", getattr(x, "offsets", None)) is not None for x in calls_in(fast)]
+    packed = [getattr(x, "live_rows", getattr(x, "offsets", None)) is not None for x in fast.calls()]
     assert len(fast.graphs) == 1 and all(packed[: 5 * LAYERS + 1])
     assert fast.report().skipped == [f"the tokens after the last that is read, in {LAYERS} layers"]
 
