@@ -6,6 +6,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -114,7 +115,8 @@ def load(kernel: Kernel, device_index: int) -> tuple[Any, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _configuration(sizes: tuple[int, int, int], stream: int) -> Any:
+    blocks, threads, shared_bytes = sizes
     dependent = cu.CUlaunchAttribute()
     dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1
@@ -127,16 +129,42 @@ def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int) ->
     return config
 
 
-Launch = tuple[Kernel, ctypes.Structure, torch.device, int, int]
-_journal: contextvars.ContextVar[list[torch.Tensor | Launch] | None] = contextvars.ContextVar(
-    "journal", default=None
-)
+class Launch:
+    """A kernel and its arguments. `params` is read at each start."""
+
+    def __init__(
+        self, kernel: Kernel, params: ctypes.Structure, device_index: int, blocks: int, shared_bytes: int
+    ) -> None:
+        self.kernel = kernel
+        self._function, threads = load(kernel, device_index)
+        self._sizes = blocks, threads, shared_bytes
+        self._argument = ctypes.c_void_p()
+        self._arguments = ctypes.addressof(self._argument)
+        self.use(params)
+
+    def use(self, params: ctypes.Structure) -> None:
+        self.params, self._argument.value = params, ctypes.addressof(params)
+
+    def start(self, stream: int) -> None:
+        call(cu.cuLaunchKernelEx, _configuration(self._sizes, stream), self._function, self._arguments, 0)
+
+
+@dataclass
+class Journal:
+    """What one call of an op has done."""
+
+    steps: list[torch.Tensor | Launch] = field(default_factory=list)
+    """Scratch tensors and launches, in order."""
+    leads: dict[bytes, int] = field(default_factory=dict)
+    """For a tensor map that starts before its tensor, by how many bytes."""
+
+
+_journal: contextvars.ContextVar[Journal | None] = contextvars.ContextVar("journal", default=None)
 
 
 @contextlib.contextmanager
-def keeping_journal() -> Iterator[list[torch.Tensor | Launch]]:
-    """Lists this thread's launches and scratch tensors, in order."""
-    token = _journal.set(journal := list[torch.Tensor | Launch]())
+def keeping_journal() -> Iterator[Journal]:
+    token = _journal.set(journal := Journal())
     try:
         yield journal
     finally:
@@ -146,8 +174,8 @@ def keeping_journal() -> Iterator[list[torch.Tensor | Launch]]:
 def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
     """Memory that an op's kernels pass between them."""
     tensor = like.new_empty(shape, dtype=dtype)
-    if (journal := _journal.get()) is not None:
-        journal.append(tensor)
+    if journal := _journal.get():
+        journal.steps.append(tensor)
     return tensor
 
 
@@ -155,13 +183,10 @@ def launch(
     kernel: Kernel, params: ctypes.Structure, device: torch.device, blocks: int, shared_bytes: int = 0
 ) -> None:
     """Launch on PyTorch's current stream. The device must be current: see `OnDevice`."""
-    index = device.index
-    function, threads = load(kernel, index)
-    config = _configuration(blocks, threads, shared_bytes, current_stream(index))
-    argument = ctypes.c_void_p(ctypes.addressof(params))
-    call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(argument), 0)
-    if (journal := _journal.get()) is not None:
-        journal.append((kernel, params, device, blocks, shared_bytes))
+    step = Launch(kernel, params, device.index, blocks, shared_bytes)
+    step.start(current_stream(device.index))
+    if journal := _journal.get():
+        journal.steps.append(step)
 
 
 def address(tensor: torch.Tensor | None) -> int | None:
@@ -207,7 +232,9 @@ def packed_panel_map(tensor: torch.Tensor, box_rows: int, operand: Operand) -> A
 
     The map starts before the tensor, at rows that are never asked for.
     """
-    _journal.set(None)  # a recording would take that start for the address of another tensor
     (batch, *sizes), (_, *strides) = tensor.shape, tensor.stride()
-    start = tensor.data_ptr() - sizes[1] * strides[1] * operand.element_bytes
-    return _encode(start, (batch * sizes[1] + 1, *sizes), (strides[1], *strides), box_rows, operand)
+    lead, shape = sizes[1] * strides[1] * operand.element_bytes, (batch * sizes[1] + 1, *sizes)
+    encoded = _encode(tensor.data_ptr() - lead, shape, (strides[1], *strides), box_rows, operand)
+    if journal := _journal.get():
+        journal.leads[bytes(encoded)] = lead
+    return encoded

@@ -19,11 +19,12 @@ from torch._C._dynamo.guards import TensorGuards
 
 from encfuse.ops import driver
 from encfuse.ops.kernel import Pointer, TensorMap
-from encfuse.ops.layout import VECTOR_BYTES
+from encfuse.ops.layout import VECTOR_BYTES, round_up
 
 _KINDS_KEPT = 256
 _CALLS_KEPT_OF_A_KIND = 8
 _MAP_ALIGNMENT = 64
+_SCRATCH_ALIGNMENT = 512  # as the allocator's
 _precision = torch._C._get_fp32_precision_getter
 
 
@@ -54,44 +55,52 @@ def _address_fields(kind: Any) -> list[tuple[int, bool]]:
     ]
 
 
-def _setter(place: int, is_map: bool) -> Callable[[int], Any]:
+def _setter(place: int, is_map: bool, shift: int) -> Callable[[int], Any]:
+    """Takes the address of an allocation, and writes that of the place `shift` bytes into it."""
     if is_map:
-        return functools.partial(driver.call, cu.cuTensorMapReplaceAddress, cu.CUtensorMap(_ptr=place))
-    return functools.partial(setattr, Pointer.from_address(place), "value")
+        tensor_map = cu.CUtensorMap(_ptr=place)
+        return lambda address: driver.call(cu.cuTensorMapReplaceAddress, tensor_map, address + shift)
+    pointer = Pointer.from_address(place)
+    return lambda address: setattr(pointer, "value", address + shift)
+
+
+def _aligned_copy(params: ctypes.Structure) -> ctypes.Structure:
+    room = ctypes.create_string_buffer(ctypes.sizeof(params) + _MAP_ALIGNMENT)
+    copy = type(params).from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
+    ctypes.memmove(ctypes.addressof(copy), ctypes.addressof(params), ctypes.sizeof(params))
+    return copy
 
 
 class Recording:
-    def __init__(
-        self, inputs: Sequence[Tensor], outputs: Any, journal: Sequence[Tensor | driver.Launch]
-    ) -> None:
+    """A call's memory is its inputs, its outputs, and one allocation for all of its scratch."""
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Any, journal: driver.Journal) -> None:
         """Raises KeyError if a launch used undeclared memory, such as a copy of an input."""
         self._structure = None if isinstance(outputs, Tensor) else type(outputs)
         made = list(outputs) if self._structure else [outputs]
-        self._output_count = len(made)
-        tensors = [*inputs, *made]
-        self._setters: list[list[Callable[[int], Any]]] = [[] for _ in tensors]
+        self._output_count, self._device = len(made), inputs[0].get_device()
+        self._layouts = [(tuple(x.shape), x.stride(), x.dtype, self._device) for x in made]
+        places = {x.data_ptr(): (index, 0) for index, x in enumerate([*inputs, *made])}
+        scratch_index, scratch_bytes = len(inputs) + len(made), 0
+        self._setters: list[list[Callable[[int], Any]]] = [[] for _ in range(scratch_index + 1)]
         self._launches: list[driver.Launch] = []
-        for entry in journal:
-            if isinstance(entry, Tensor):
-                tensors.append(entry)
-                self._setters.append([])
+        for step in journal.steps:
+            if isinstance(step, Tensor):
+                places[step.data_ptr()] = scratch_index, scratch_bytes
+                scratch_bytes += round_up(step.nbytes, _SCRATCH_ALIGNMENT)
                 continue
-            params = entry[1]
-            room = ctypes.create_string_buffer(ctypes.sizeof(params) + _MAP_ALIGNMENT)
-            own = type(params).from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
-            ctypes.memmove(ctypes.addressof(own), ctypes.addressof(params), ctypes.sizeof(params))
-            known = {
-                tensor.data_ptr(): setters for tensor, setters in zip(tensors, self._setters, strict=True)
-            }
+            step.use(params := _aligned_copy(step.params))
+            self._launches.append(step)
             for offset, is_map in _address_fields(type(params)):
-                if address := Pointer.from_buffer(own, offset).value:
-                    known[address].append(_setter(ctypes.addressof(own) + offset, is_map))
-            self._launches.append((entry[0], own, *entry[2:]))
-        self._layouts = [
-            (tuple(x.shape), x.stride(), x.dtype, x.get_device()) for x in tensors[len(inputs) :]
-        ]
-        self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._on_device = driver.OnDevice(inputs[0].get_device())
+                if address := Pointer.from_buffer(params, offset).value:
+                    lead = journal.leads.get(bytes(TensorMap.from_buffer(params, offset)), 0) if is_map else 0
+                    index, shift = places[address + lead]
+                    setter = _setter(ctypes.addressof(params) + offset, is_map, shift - lead)
+                    self._setters[index].append(setter)
+        if scratch_bytes:
+            self._layouts.append(((scratch_bytes,), (1,), torch.uint8, self._device))
+        self._addresses = [-1] * (len(inputs) + len(self._layouts))
+        self._on_device = driver.OnDevice(self._device)
         self._lock = threading.Lock()
 
     def _move_to(self, addresses: list[int]) -> None:
@@ -104,11 +113,12 @@ class Recording:
     def run(self, addresses: list[int]) -> Any:
         made = list(itertools.starmap(driver.empty, self._layouts))
         addresses += map(Tensor.data_ptr, made)
+        stream = driver.current_stream(self._device)
         with self._lock, self._on_device:
             if addresses != self._addresses:
                 self._move_to(addresses)
             for launch in self._launches:
-                driver.launch(*launch)
+                launch.start(stream)
         return self._structure(made[: self._output_count]) if self._structure else made[0]
 
 
@@ -133,7 +143,7 @@ def call(launch: Callable[[Any, Sequence[Any]], Any], op: Any, arguments: Sequen
     with driver.keeping_journal() as journal:
         outputs = launch(op, arguments)
     try:
-        recording = Recording(tensors, outputs, journal) if journal else None
+        recording = Recording(tensors, outputs, journal) if journal.steps else None
     except KeyError:
         recording = None
     if len(_recordings) >= _KINDS_KEPT:

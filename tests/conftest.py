@@ -1,6 +1,6 @@
 import pytest
 import torch
-from serving import first_arguments
+from serving import launched_kernels
 
 from encfuse import inductor
 from encfuse.ops import build, driver
@@ -46,7 +46,7 @@ def nan_filled():
 @pytest.fixture
 def launched():
     """The kernels that have been launched, in order."""
-    with first_arguments(driver, "launch") as kernels:
+    with launched_kernels() as kernels:
         yield kernels
 
 

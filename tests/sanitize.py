@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from random_calls import random_call, seeds
 from samples import ALL, SMALL, arguments, sample
-from serving import first_arguments
+from serving import launched_kernels
 
 from encfuse.ops import copy_inputs, driver, recording
 
@@ -80,7 +80,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--few", action="store_true")
     calls = few_calls() if parser.parse_args().few else all_calls()
-    with first_arguments(driver, "launch") as launched:
+    with launched_kernels() as launched:
         for make, multiprocessors in calls:
             call, operands = make("cuda")
             with planned_for(multiprocessors):

@@ -47,6 +47,12 @@ def batch_for(family, device, batch=4):
     return images(batch, device)
 
 
+def with_any_batch(inputs):
+    for tensor in inputs.values():
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return inputs
+
+
 def last_linear(model):
     return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
 
@@ -81,9 +87,28 @@ def first_arguments(module, name):
         yield seen
 
 
+@contextlib.contextmanager
+def after_launches(function):
+    """Calls the function with each kernel that has been launched."""
+    start = driver.Launch.start
+
+    def spy(launch, stream):
+        start(launch, stream)
+        function(launch.kernel)
+
+    with mock.patch.object(driver.Launch, "start", spy):
+        yield
+
+
+@contextlib.contextmanager
+def launched_kernels():
+    with after_launches((kernels := []).append):
+        yield kernels
+
+
 def way_of(fast, *args, **kwargs):
     """Make one call, and tell how our kernels were launched."""
-    with first_arguments(driver, "launch") as kernels, first_arguments(cu, "cuGraphLaunch") as graphs:
+    with launched_kernels() as kernels, first_arguments(cu, "cuGraphLaunch") as graphs:
         fast(*args, **kwargs)
     return "direct" if kernels else "replay" if graphs else "unfused"
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from models import check, compiled, text
 from serving import (
+    FAMILIES,
     assert_way,
     batch_for,
     check_replayed,
@@ -20,6 +21,7 @@ from serving import (
     settle,
     warm,
     way_of,
+    with_any_batch,
 )
 
 gpu = pytest.mark.gpu
@@ -32,16 +34,28 @@ def graph_bytes():
     return sum(segment["total_size"] for segment in segments if tuple(segment["segment_pool_id"]) != (0, 0))
 
 
+def repeated(family, batch):
+    """Quicker than drawing a large batch."""
+    drawn, rows = batch_for(family, "cuda"), torch.arange(batch, device="cuda") % 4
+    return with_any_batch({name: x[rows] for name, x in drawn.items()})
+
+
+def growing_inputs(family):
+    """500 shapes, ever larger, so that no graph fits into the memory of those before it."""
+    if family == "clip":
+        return (text(*sizes, "cuda") for sizes in itertools.product(range(5, 500, 20), range(20, 78, 3)))
+    return (repeated(family, batch) for batch in range(8, 508))
+
+
 @gpu
-def test_graph_memory_levels_off_under_the_cap():
+@pytest.mark.parametrize("family", FAMILIES)
+def test_graph_memory_levels_off_under_the_cap(family):
     settle()
     before, cap = graph_bytes(), 100
-    model = encoder("clip", "cuda")
-    fast = compiled(model, dynamic=True, options={"graph_memory_mb": cap})
+    model = encoder(family, "cuda")
+    fast = compiled(model, dynamic=family == "clip" or None, options={"graph_memory_mb": cap})
     ways, held = [], []
-    # Ever larger, so that no graph fits into the memory of those before it.
-    for batch, length in itertools.product(range(5, 500, 20), range(20, 78, 3)):
-        inputs = text(batch, length, "cuda")
+    for inputs in growing_inputs(family):
         fast(**inputs), fast(**inputs)
         ways.append(way_of(fast, **inputs))
         held.append(graph_bytes() - before)
@@ -78,10 +92,11 @@ def allow_only(more_bytes):
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more_bytes) / total)
 
 
-def survive_running_out_of_memory():
-    model = encoder("clip", "cuda")
-    fast = compiled(model, dynamic=True)
-    small, medium, huge = (text(batch, 21, "cuda") for batch in (5, 1500, 40_000))
+def survive_running_out_of_memory(family):
+    model = encoder(family, "cuda")
+    fast = compiled(model)
+    batch = {"clip": 1500, "swin": 700, "gemma": 120}[family]  # a hidden state of about 20 MB
+    small, medium, huge = (repeated(family, size) for size in (8, batch, 25 * batch))
     check_replayed(fast, model, **small)
 
     allow_only(100 * MB)
@@ -105,14 +120,17 @@ def survive_running_out_of_memory():
 
 
 @gpu
-def test_small_call_succeeds_after_running_out_of_memory():
-    run_alone(survive_running_out_of_memory)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_small_call_succeeds_after_running_out_of_memory(family):
+    run_alone(survive_running_out_of_memory, family)
 
 
 @gpu
 @pytest.mark.parametrize(("way", "calls"), [("replay", 100_000), ("direct", 4000)])
-def test_calls_leak_nothing(way, calls):
-    model, inputs = encoder("clip", "cuda", num_hidden_layers=2), batch_for("clip", "cuda")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_calls_leak_nothing(family, way, calls):
+    two_layers = {} if family == "swin" else {"num_hidden_layers": 2}
+    model, inputs = encoder(family, "cuda", **two_layers), batch_for(family, "cuda")
     fast = compiled(model, options={"cuda_graphs": way == "replay"})
 
     def usage_after(count):

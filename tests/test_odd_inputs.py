@@ -180,15 +180,18 @@ def test_id_out_of_range_is_refused_on_the_cpu(bad_id):
         compiled(model)(torch.tensor([3, bad_id]))
 
 
-def refuse_an_id():
-    inputs = batch_for("clip", "cuda")
-    fast = warm(encoder("clip", "cuda"), **inputs)
+def refuse_an_index(family):
+    model, inputs = encoder(family, "cuda"), batch_for(family, "cuda")
+    fast = warm(model, **inputs)
     assert_way("replay", fast, **inputs)
-    inputs["input_ids"][2, 0] = VOCABULARY
-    with pytest.raises(RuntimeError, match=r"(?i)assert"):
+    # Swin's only indices are those of its bias.
+    indices = next(x for x in (*inputs.values(), *model.buffers()) if x.dtype == torch.long)
+    indices.view(-1)[2] = 1000
+    with pytest.raises(RuntimeError, match=r"(?i)assert|launch.fail"):
         fast(**inputs)[0].cpu()
 
 
 @gpu
-def test_id_out_of_range_is_not_answered_by_a_replay():
-    run_alone(refuse_an_id)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_index_out_of_range_is_not_answered_by_a_replay(family):
+    run_alone(refuse_an_index, family)

@@ -6,11 +6,10 @@ import torch
 from random_calls import meta_calls, random_call, seeds
 from references import defined_values, fp8_allowance, widened
 from samples import arguments
-from serving import first_arguments
+from serving import launched_kernels
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map, tree_map_only
 
-from encfuse.ops import driver
 from encfuse.ops.op import OPS
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import ERROR_RATIO, MIN_ROWS, worst_row_error
@@ -20,7 +19,7 @@ CALLS_PER_TEST = 100
 
 def results(call, scattered):
     """For each output: ours, PyTorch's in the same dtype, and PyTorch's in fp64, as rows."""
-    with first_arguments(driver, "launch") as launched:
+    with launched_kernels() as launched:
         ours = call.overload(*scattered)
     assert launched and set(launched) <= call.kernels()
     wide = tree_map(widened, arguments(call))

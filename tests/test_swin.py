@@ -82,9 +82,10 @@ def test_symbolic_image_size_is_fixed_with_a_warning():
     "head_mask" not in inspect.signature(transformers.SwinModel.forward).parameters,
     reason="transformers 5 has no head masks",
 )
-def test_head_mask():
-    model = build("eager-classifier", depths=[2], num_heads=[2])
-    fast, head_mask = rewritten(model), torch.tensor([[1.0, 0.0], [0.5, 1.0]]).half().view(1, 2, 2, 1, 1)
+def test_head_mask(device):
+    model = build("eager-classifier", device, depths=[2], num_heads=[2])
+    head_mask = torch.tensor([[1.0, 0.0], [0.5, 1.0]], device=device).half().view(1, 2, 2, 1, 1)
+    fast = rewritten(model)
     check(fast, model, **pixels(model, 2, (60, 80)), head_mask=head_mask, output_hidden_states=True)
     assert fast.ops["parallel_linear"] == fast.ops["mlp"] == 2 and not fast.ops["window_attention"]
 

@@ -7,7 +7,6 @@ import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -15,20 +14,21 @@ from cuda.bindings import driver as cu
 from models import check, compiled
 from serving import (
     FAMILIES,
+    after_launches,
     assert_way,
     batch_for,
     check_replayed,
     encoder,
     first_arguments,
+    launched_kernels,
     mlp,
     rows,
     run_alone,
     same_bits,
     warm,
+    with_any_batch,
 )
 from torch.utils.data import DataLoader
-
-from encfuse.ops import driver
 
 gpu = pytest.mark.gpu
 THREADS, CALLS = 8, 10_000
@@ -45,12 +45,6 @@ def at_once(*functions):
 
     with ThreadPoolExecutor(len(functions)) as threads:
         return list(threads.map(run, functions))
-
-
-def with_any_batch(inputs):
-    for tensor in inputs.values():
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return inputs
 
 
 @gpu
@@ -118,14 +112,13 @@ def test_threads_compile_while_another_serves(device):
 @contextlib.contextmanager
 def during_captures(function):
     """In the middle of each capture, another thread runs the function. Yields the list of its results."""
-    results, launch = [], driver.launch
+    results = []
 
-    def interrupted(kernel, *rest):
-        launch(kernel, *rest)
+    def interrupt(kernel):
         if "Attention" in kernel.name and torch.cuda.is_current_stream_capturing():
             results.extend(at_once(function))
 
-    with mock.patch.object(driver, "launch", interrupted):
+    with after_launches(interrupt):
         yield results
 
 
@@ -150,12 +143,12 @@ def test_capture_beside_a_pinning_loader_and_another_model(family):
     assert results and all(right == [True] * 4 for right in results)
 
 
-def survive_a_spoiled_capture():
+def survive_a_spoiled_capture(family):
     def synchronise():
         with contextlib.suppress(RuntimeError):  # CUDA refuses this, and gives up the capture too
             torch.cuda.synchronize()
 
-    model, inputs = encoder("clip", "cuda"), batch_for("clip", "cuda")
+    model, inputs = encoder(family, "cuda"), batch_for(family, "cuda")
     fast = compiled(model)
     with during_captures(synchronise) as spoiled:
         check(fast, model, **inputs)
@@ -167,8 +160,9 @@ def survive_a_spoiled_capture():
 
 
 @gpu
-def test_spoiled_capture_falls_back_to_direct_launch():
-    run_alone(survive_a_spoiled_capture)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_spoiled_capture_falls_back_to_direct_launch(family):
+    run_alone(survive_a_spoiled_capture, family)
 
 
 @gpu
@@ -176,7 +170,7 @@ def test_spoiled_capture_falls_back_to_direct_launch():
 def test_inside_a_callers_capture(family):
     inputs, others = (batch_for(family, "cuda") for _ in range(2))
     fast = warm(encoder(family, "cuda"), **inputs)
-    with first_arguments(driver, "launch") as kernels, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with launched_kernels() as kernels, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = fast(**inputs)
     for name, tensor in inputs.items():
         tensor.copy_(others[name])
