@@ -74,7 +74,6 @@ CONTENDERS: dict[str, tuple[Callable[[torch.nn.Module, Inputs], Call], SDPBacken
     "encfuse": (_compiled(backend="encfuse"), None),
     "encfuse-direct": (_compiled(backend="encfuse", options={"cuda_graphs": False}), None),
     "encfuse-accelerate": (_accelerated, None),
-    "encfuse-packed": (_compiled(backend="encfuse", options={"pack_rows": True}), None),
     "encfuse-fp8": (_compiled(backend="encfuse", options={"precision": "fp8"}), None),
     "torch-fp8": (lambda model, inputs: _frozen("reduce-overhead")(torch_fp8.convert(model), inputs), None),
     "trace-only": (_compiled(backend=lambda graph, _: graph.forward), None),

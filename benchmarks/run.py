@@ -19,7 +19,7 @@ from encfuse.testing import ERROR_RATIO
 
 PEERS = ["eager-graph", "reduce-overhead", "frozen-cudnn", "frozen-efficient", "frozen-autotune"]
 # Each has a table of its own. FP8 does not promise the same answer.
-SAME_ANSWER = ["encfuse", "encfuse-accelerate", "encfuse-packed"]
+SAME_ANSWER = ["encfuse", "encfuse-accelerate"]
 IN_FP8 = ["encfuse-fp8", "torch-fp8"]
 
 

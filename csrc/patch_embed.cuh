@@ -16,7 +16,7 @@ struct GatherPatchesParams {
   int rows;
   Divisor tokens, patches_across;
   int image_height, image_width, width;
-  int aligned;  // rows of pixels start on a vector and hold whole patches
+  int aligned;  // rows of pixels are whole vectors apart, and hold whole patches
 };
 
 template <class Pixel, class T, int kChannels, int kPatchHeight, int kPatchWidth>
@@ -49,8 +49,9 @@ struct GatherPatches {
       }
       return Vector<T>::of([&](int i) { return float(runs[i / kRun].pixels[i % kRun]); });
     };
-    return p.aligned ? in_runs.template operator()<least(kPatchWidth & -kPatchWidth, 8)>()
-                     : in_runs.template operator()<1>();
+    const bool aligned = p.aligned && reinterpret_cast<uintptr_t>(p.pixels) % 16 == 0;
+    return aligned ? in_runs.template operator()<least(kPatchWidth & -kPatchWidth, 8)>()
+                   : in_runs.template operator()<1>();
   }
 
   static ENCFUSE_DEVICE Vector<T> addend(const Params& p, int row, int column) {

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from encfuse import analysis, head_start, index_checks, inductor, passes
-from encfuse.ops import build, copy_inputs, driver, fp8
+from encfuse.ops import build, copies, driver, fp8
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.op import OPS
 from encfuse.options import Options
@@ -39,12 +39,12 @@ def _module_for(graph: Graph, traced: GraphModule) -> GraphModule:
 
 
 def _for_device(graph: Graph, options: Options) -> Options:
-    """The references of FP8 and of packed rows serve as a check on the CPU. On a GPU they are only slow."""
-    devices = (x.device for x in tensors_in(value(graph.find_nodes(op="placeholder"))) if x.is_cuda)
-    if (options.precision.fp8_groups or options.pack_rows) and not all(map(driver.has_kernels, devices)):
+    """The references of FP8 and of packed rows save no work. On the CPU, FP8's serve to check accuracy."""
+    gpus = {x.device for x in tensors_in(value(graph.find_nodes(op="placeholder"))) if x.is_cuda}
+    if not all(map(driver.has_kernels, gpus)):
         precision = dataclasses.replace(options.precision, fp8_groups=frozenset())
-        return dataclasses.replace(options, precision=precision, pack_rows=False)
-    return options
+        return dataclasses.replace(options, precision=precision, packs_rows=False)
+    return dataclasses.replace(options, packs_rows=bool(gpus))
 
 
 def _warn_of_gradients(graph: Graph) -> None:
@@ -134,7 +134,7 @@ def compile_graph(
         return traced.forward  # nothing to fuse, and eager has less overhead
     weights = Weights(traced, example_inputs)
     call = _caller(graph, traced.graph, weights, settings)
-    kernels = _bind_ops(graph) | ({copy_inputs.KERNEL} if isinstance(call, Replay) else set())
+    kernels = _bind_ops(graph) | ({copies.KERNEL} if isinstance(call, Replay) else set())
 
     inductor.realise_shared_glue(graph)
     with ThreadPoolExecutor(1) as builder:

@@ -3,19 +3,20 @@
 `torch.cuda.graph` would synchronise, empty the allocator's cache, and make other threads' random ops raise.
 """
 
+import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from encfuse.ops import copy_inputs, driver
-from encfuse.ops.copy_inputs import InputCopies, span_bytes
+from encfuse.ops import copies, driver
 from encfuse.ops.driver import call
+from encfuse.ops.graph_inputs import GraphInputs
 
 _BYTES_PER_NODE = 8192  # what the driver keeps for one launch of an instantiated graph, generously
 _SEGMENT_BYTES = 22 * 2**20  # the allocator takes 2 MB at a time for small tensors, and 20 MB for others
@@ -37,9 +38,11 @@ def most_growth(peak_bytes: float) -> float:
     return 2 * peak_bytes + _SEGMENT_BYTES
 
 
-def device_frees(device: torch.device) -> int:
-    """How often the allocator has given memory back to the driver."""
-    return int(torch._C._cuda_memoryStats(device.index)["num_device_free"])
+def mappings_of(memory: torch.UntypedStorage) -> tuple[int, ...]:
+    """Where the driver's mappings start that hold its first and its last byte."""
+    ends = memory.data_ptr(), memory.data_ptr() + memory.nbytes() - 1
+    with driver.OnDevice(memory.device.index):
+        return tuple(int(call(cu.cuMemGetAddressRange, address)) for address in ends if memory.nbytes())
 
 
 def _release_with(owner: object, release: Callable[..., Any], *resources: Any) -> None:
@@ -68,47 +71,42 @@ class _View(NamedTuple):
 class Graph:
     """One captured call. It holds addresses and no tensors, so a pool's graphs all share their memory."""
 
-    def __init__(self, recorded: Any, copies: InputCopies, outputs: Sequence[Any]) -> None:
-        _release_with(self, cu.cuGraphDestroy, recorded)  # it owns the copies' nodes
+    def __init__(self, recorded: Any, inputs: GraphInputs, outputs: Sequence[Any], device_index: int) -> None:
+        _release_with(self, cu.cuGraphDestroy, recorded)  # it owns the nodes that read the inputs
         self._executable = call(cu.cuGraphInstantiate, recorded, 0)
         _release_with(self, cu.cuGraphExecDestroy, self._executable)
         self.node_count: int = cu.cuGraphGetNodes(recorded)[2]
-        self._copies = copies
+        self._inputs, self._device_index = inputs, device_index
         buffers: dict[tuple[int, int], int] = {}
+        self._layouts: list[tuple[Any, ...]] = []  # of the buffers' copies
         self._outputs: list[Any] = []
         for output in outputs:
             if isinstance(output, Tensor):
-                memory = output.untyped_storage()
+                memory, layout = output.untyped_storage(), (tuple(output.shape), output.stride())
                 is_first = (place := (memory.data_ptr(), memory.nbytes())) not in buffers
-                layout = int(output.storage_offset()), tuple(output.shape), output.stride()
-                fills = is_first and span_bytes(output) == memory.nbytes()
-                output = _View(buffers.setdefault(place, len(buffers)), output.dtype, *layout, fills)
+                fills = is_first and copies.span_bytes(output) == memory.nbytes()
+                if is_first:
+                    whole = (*layout, output.dtype) if fills else ((memory.nbytes(),), (1,), torch.uint8)
+                    self._layouts.append((*whole, device_index))
+                buffer = buffers.setdefault(place, len(buffers))
+                output = _View(buffer, output.dtype, int(output.storage_offset()), *layout, fills)
             self._outputs.append(output)
-        self._buffers = list(buffers)
+        self._copies_out = list(copies.launches(list(buffers), device_index))
 
-    def _copy_out(self, view: _View, copies: list[Tensor], device: torch.device, stream: int) -> Tensor:
-        if view.buffer == len(copies):
-            address, size = self._buffers[view.buffer]
-            copies.append(
-                driver.empty(view.shape, view.strides, view.dtype, device.index)
-                if view.fills_buffer
-                else driver.empty((size,), (1,), torch.uint8, device.index)
-            )
-            call(cu.cuMemcpyDtoDAsync, copies[-1].data_ptr(), address, size, stream)
+    def _take(self, view: _View, buffers: list[Tensor]) -> Tensor:
         if view.fills_buffer:
-            return copies[-1]
-        memory = copies[view.buffer].untyped_storage()
-        return driver.empty((0,), (1,), view.dtype, device.index).set_(
-            memory, view.offset, view.shape, view.strides
-        )
+            return buffers[view.buffer]
+        blank = driver.empty((0,), (1,), view.dtype, self._device_index)
+        return blank.set_(buffers[view.buffer].untyped_storage(), view.offset, view.shape, view.strides)
 
-    def run(self, inputs: Sequence[Tensor], device: torch.device, stream: int) -> list[Any]:
-        self._copies.aim(self._executable, inputs)
+    def run(self, inputs: Sequence[Tensor], stream: int) -> list[Any]:
+        self._inputs.aim(self._executable, inputs)
         call(cu.cuGraphLaunch, self._executable, stream)
-        copies: list[Tensor] = []
-        return [
-            self._copy_out(x, copies, device, stream) if isinstance(x, _View) else x for x in self._outputs
-        ]
+        buffers = list(itertools.starmap(driver.empty, self._layouts))
+        for launch, share in self._copies_out:
+            launch.params.destinations = tuple(map(Tensor.data_ptr, buffers[share]))
+            launch.start(stream)
+        return [self._take(x, buffers) if isinstance(x, _View) else x for x in self._outputs]
 
 
 def _release(
@@ -118,6 +116,10 @@ def _release(
         torch._C._cuda_releasePool(device_index, pool_id)
     cu.cuEventDestroy(last_use)
     _idle_streams[device_index].append(stream)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 class Pool:
@@ -152,39 +154,49 @@ class Pool:
             if stream != self._last_stream:
                 call(cu.cuStreamWaitEvent, stream, self._last_use, 0)
             try:
-                return graph.run(inputs, self.device, stream)
+                return graph.run(inputs, stream)
             finally:
                 self._last_stream = stream
                 call(cu.cuEventRecord, self._last_use, stream)
 
-    def _record(self, function: Callable[[list[Tensor]], Sequence[Any]], stand_ins: list[Tensor]) -> Graph:
+    def _record(
+        self,
+        function: Callable[[list[Tensor]], Sequence[Any]],
+        stand_ins: list[Tensor],
+        uncopied: Collection[int],
+    ) -> Graph:
         call(
             cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         )
         try:
-            copies = InputCopies(stand_ins)
-            outputs = function(stand_ins)
+            with (inputs := GraphInputs(stand_ins, uncopied, self._stream)).finding_readers():
+                outputs = function(stand_ins)
         except BaseException:
             status, unfinished = cu.cuStreamEndCapture(self._stream)
             if not status:
                 cu.cuGraphDestroy(unfinished)
             raise
-        return Graph(call(cu.cuStreamEndCapture, self._stream), copies, outputs)
+        return Graph(call(cu.cuStreamEndCapture, self._stream), inputs, outputs, self.device.index)
 
     def capture(
         self,
         key: Any,
         function: Callable[[list[Tensor]], Sequence[Any]],
         inputs: Sequence[Tensor],
+        uncopied: Collection[int],
     ) -> None:
         """Record `function` on stand-ins for the inputs. Nothing runs."""
+        outside_pool = {index: _stand_in(inputs[index]) for index in uncopied}
         stream = torch.cuda.ExternalStream(self._stream, self.device)
         with self._lock, torch.cuda.device(self.device), torch.cuda.stream(stream), self._on_device:
-            driver.load(copy_inputs.KERNEL, self.device.index)
+            driver.load(copies.KERNEL, self.device.index)
             torch._C._cuda_beginAllocateCurrentThreadToPool(self.device.index, self._id)
             self._captures.append(None)
             try:
-                graph = self._record(function, [x.new_empty_strided(x.shape, x.stride()) for x in inputs])
+                stand_ins = [
+                    outside_pool[at] if at in uncopied else _stand_in(x) for at, x in enumerate(inputs)
+                ]
+                graph = self._record(function, stand_ins, uncopied)
             finally:
                 torch._C._cuda_endAllocateToPool(self.device.index, self._id)
                 segments = torch.cuda.memory_snapshot(self._id, include_traces=False)

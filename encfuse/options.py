@@ -6,6 +6,8 @@ from typing import Any
 
 from encfuse.passes.settings import Precision, Settings
 
+_NAMES = ("precision", "cuda_graphs", "graph_memory_mb")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
@@ -13,17 +15,15 @@ class Options(Settings):
     graph_memory_mb: float = 2048
 
     def __post_init__(self) -> None:
-        for name in ("cuda_graphs", "pack_rows"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.cuda_graphs, bool):
+            raise TypeError(f"`cuda_graphs` must be True or False, not {self.cuda_graphs!r}")
         if not isinstance(self.graph_memory_mb, int | float) or not self.graph_memory_mb >= 0:
             raise ValueError(f"`graph_memory_mb` must be a number, 0 or more, not {self.graph_memory_mb!r}")
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Options":
-        known = [field.name for field in dataclasses.fields(cls)]
         for name in options or {}:
-            if name not in known:
-                raise ValueError(f"encfuse has no option {name!r}; its options are {', '.join(known)}")
+            if name not in _NAMES:
+                raise ValueError(f"encfuse has no option {name!r}; its options are {', '.join(_NAMES)}")
         given = dict(options or {})
         return cls(Precision.parse(given.pop("precision", None)), **given)

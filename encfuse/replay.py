@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from encfuse import analysis, capture
-from encfuse.ops.copy_inputs import span_bytes
+from encfuse.ops.copies import span_bytes
 from encfuse.ops.lookahead import Lookahead
+from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.passes.freeze import target_name
 from encfuse.passes.nodes import is_tensor, tensors_in, value
+from encfuse.passes.spellings import match_op
 from encfuse.weights import Weights, selector
 
 _log = logging.getLogger("encfuse")
@@ -36,6 +38,12 @@ def _signature(inputs: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple([(type(x), x.dtype, x.get_device(), x.shape, x.stride()) for x in inputs])
 
 
+def _is_only_gathered(input: Node) -> bool:
+    """Whether it is read as pixels by our patch embedding, and in no other way."""
+    calls = (match_op(reader, PatchEmbed) for reader in input.users)
+    return all(call and [name for name, x in call.items() if x is input] == ["pixels"] for call in calls)
+
+
 def _convolution_precision() -> str:
     """A capture fixes it, and Dynamo has no guard on it."""
     return torch._C._get_fp32_precision_getter("cuda", "conv")
@@ -46,14 +54,15 @@ class _WeightSet:
     addresses: Addresses
     pool: capture.Pool
     watchers: list[Any]  # weak references to the weights' memory; the set goes when any of it does
-    index_memory: list[tuple[torch.UntypedStorage, int]]
-    device_frees: int = -1  # when the addresses were last seen to be in use
+    witnesses: list[Any]  # likewise: of all indices, and of one weight in each of the driver's mappings
+    witnessed: list[int]
 
     def can_be_read(self) -> bool:
-        """Stale floats give a result that is thrown away. Unmapped memory and stale indices would fault."""
-        return self.device_frees == capture.device_frees(self.pool.device) and all(
-            memory.data_ptr() == address for memory, address in self.index_memory
-        )
+        """Stale floats give a result that is thrown away. Unmapped memory and stale indices would fault.
+
+        A mapping stays for as long as anything in it does.
+        """
+        return [witness().data_ptr() for witness in self.witnesses] == self.witnessed
 
 
 class Replay:
@@ -68,6 +77,9 @@ class Replay:
         used = [index for index, node in enumerate(placeholders) if node.users and is_tensor(node)]
         self.input_indices = sorted(set(used) - set(weights.indices))
         self._inputs = selector(self.input_indices)
+        self._uncopied = {
+            at for at, index in enumerate(self.input_indices) if _is_only_gathered(placeholders[index])
+        }
         self._numbers = numbers = selector(
             [at for at, node in enumerate(placeholders) if not is_tensor(node)]
         )
@@ -94,10 +106,10 @@ class Replay:
             self._back_off()
         if self._calls_before_guess or not (likely := self._likely.get(first_weight.data_ptr())):
             return
-        graph = likely.pool.graphs.get(key := self._likely_keys.get(_signature(inputs)))
+        graph = likely.pool.graphs.get(key := self._likely_keys[_signature(inputs)])
         if graph and not torch._C._cuda_isCurrentStreamCapturing() and likely.can_be_read():
             outputs = likely.pool.run(graph, inputs)
-            self._guesses[threading.get_ident()] = (likely.addresses, key, _addresses(inputs)), outputs
+            self._guesses[threading.get_ident()] = (likely.addresses, key[1], *map(id, inputs)), outputs
 
     def _back_off(self) -> None:
         """A wrong guess wastes a whole call of GPU time, so each makes the next rarer."""
@@ -108,12 +120,12 @@ class Replay:
         if not self._weights.are_as_traced(weights):
             return self._weights.unfused(*args)
         addresses, inputs = _addresses(weights), self._inputs(args)
-        key = _signature(inputs), self._numbers(args)
-        if guess := self._guesses.pop(threading.get_ident(), None):
-            if guess[0] == (addresses, key, _addresses(inputs)):
+        if guess := self._guesses.pop(threading.get_ident(), None):  # made by this very call's guards
+            if guess[0] == (addresses, self._numbers(args), *map(id, inputs)):
                 return self._finish(guess[1])
             self._back_off()
 
+        key = _signature(inputs), self._numbers(args)
         may_replay = not torch._C._cuda_isCurrentStreamCapturing()
         if may_replay and (outputs := self._replay(addresses, key, inputs)):
             return self._finish(outputs)
@@ -128,7 +140,6 @@ class Replay:
             return None
         outputs = known.pool.run(graph, inputs)
         if addresses:
-            known.device_frees = capture.device_frees(self._device)
             self._likely[addresses[0]], self._likely_keys[key[0]] = known, key
             self._calls_before_guess = max(self._calls_before_guess - 1, 0)
         return outputs
@@ -165,9 +176,14 @@ class Replay:
             self._sightings.clear()
 
         watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        indices = [weight.untyped_storage() for weight in weights[1:] if not weight.is_floating_point()]
-        index_memory = [(memory, memory.data_ptr()) for memory in indices]
-        new = _WeightSet(addresses, capture.Pool(self._device), watchers, index_memory)
+        memories = [(weight, weight.untyped_storage()) for weight in weights if weight.is_cuda]
+        witnesses = {
+            capture.mappings_of(memory) if weight.is_floating_point() else id(memory): memory
+            for weight, memory in memories
+        }.values()
+        witnessed = [memory.data_ptr() for memory in witnesses]
+        pool = capture.Pool(self._device)
+        new = _WeightSet(addresses, pool, watchers, list(map(weakref.ref, witnesses)), witnessed)
         return self._sets.setdefault(addresses, new)
 
     def _call_and_capture(
@@ -184,7 +200,7 @@ class Replay:
             outputs = compiled(*args)
         try:
             with lookahead.active(capturing=True):
-                self._set_of(weights).pool.capture(key, call_with, self._inputs(args))
+                self._set_of(weights).pool.capture(key, call_with, self._inputs(args), self._uncopied)
         except RuntimeError as error:
             _log.warning("launching directly: a CUDA graph could not be captured: %s", str(error))
             ran_out_of_memory = isinstance(error, torch.OutOfMemoryError)

@@ -25,19 +25,18 @@ def is_symbolic(*sizes: int) -> bool:
     return not all(isinstance(size, int) for size in sizes)
 
 
-def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether every row is contiguous, and starts on a vector of its own."""
+def has_aligned_strides(tensor: Tensor) -> bool:
+    """Whether rows are contiguous, and whole vectors apart."""
     *outer, (_, innermost) = zip(tensor.shape, tensor.stride(), strict=True)
     elements = VECTOR_BYTES // tensor.element_size()
-    return (
-        innermost == 1
-        and tensor.data_ptr() % VECTOR_BYTES == 0
-        and all(size == 1 or (stride > 0 and stride % elements == 0) for size, stride in outer)
+    return innermost == 1 and all(
+        size == 1 or (stride > 0 and stride % elements == 0) for size, stride in outer
     )
 
 
 def aligned_rows(tensor: Tensor) -> Tensor:
-    return tensor if has_aligned_rows(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    is_aligned = has_aligned_strides(tensor) and tensor.data_ptr() % VECTOR_BYTES == 0
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def matrix(tensor: Tensor) -> Tensor:

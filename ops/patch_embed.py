@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encfuse.ops import checks, driver, product, rows, tiles
+from encfuse.ops import checks, driver, graph_inputs, product, rows, tiles
 from encfuse.ops.kernel import Divisor, Int, Kernel, Long, Pointer, divisor, instance, parameters
-from encfuse.ops.layout import ceil_div, dense, has_aligned_rows, round_up
+from encfuse.ops.layout import ceil_div, dense, has_aligned_strides, round_up
 from encfuse.ops.op import Op, register
 from encfuse.ops.operand import Operand
 
@@ -158,10 +158,11 @@ class PatchEmbed(Op[Tensor]):
             image_height=images.shape[2],
             image_width=images.shape[3],
             width=self.weight.shape[0],
-            aligned=has_aligned_rows(images) and images.shape[3] % self.weight.shape[3] == 0,
+            aligned=has_aligned_strides(images) and images.shape[3] % self.weight.shape[3] == 0,
         )
         vectors = max(patches.numel(), 0 if addends is None else addends.numel()) // 8
         driver.launch(self._gather_kernel(images), params, images.device, ceil_div(vectors, _BLOCK_THREADS))
+        graph_inputs.note_reader(params, "pixels")
         return patches
 
     def launch(self, outputs: Tensor) -> None:

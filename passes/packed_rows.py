@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from encfuse.ops.layout import is_symbolic
 from encfuse.ops.pool_tokens import PoolTokens
 from encfuse.passes.nodes import is_tensor, same_sizes, value
 from encfuse.passes.picked_token import Pick, match_pick
@@ -25,6 +26,7 @@ from encfuse.passes.row_cone import PACKING_ARGUMENTS, TOKENS, Cone
 from encfuse.passes.spellings import match, match_op
 
 FEWEST_ROWS = 2048  # fewer leave multiprocessors idle as it is
+FEWEST_PADDED_ROWS = 8192  # counting costs a layer 10 us, and padding is only a twentieth of an image
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class _Reading:
     """From attention's arguments, whether the tokens that are read may be able to do without later ones."""
     lengths: Callable[[Cone, Rewriter], Node]
     """How many tokens of each sequence are needed."""
+    fewest_rows: int
 
 
 def _is_causal(attention: dict[str, Any]) -> bool:
@@ -73,9 +76,10 @@ def _up_to_padding(ignored: Node, _: Cone, rewriter: Rewriter) -> Node:
 
 def _reading(node: Node) -> _Reading | None:
     if (pick := match_pick(node)) and is_tensor(pick.position):
-        return _Reading(pick.tokens, _is_causal, partial(_up_to_pick, pick))
+        return _Reading(pick.tokens, _is_causal, partial(_up_to_pick, pick), FEWEST_ROWS)
     if (pooling := match_op(node, PoolTokens)) and (ignored := pooling["ignored"]):
-        return _Reading(pooling["input"], partial(_hides, ignored), partial(_up_to_padding, ignored))
+        lengths = partial(_up_to_padding, ignored)
+        return _Reading(pooling["input"], partial(_hides, ignored), lengths, FEWEST_PADDED_ROWS)
     return None
 
 
@@ -88,15 +92,15 @@ def _cone(node: Node, reading: _Reading) -> Cone | None:
 
     cone, (batch, length, _) = Cone(reading.root, node, attended), value(reading.root).shape
     is_whole_layers = len(cone.attentions()) > 1 and all(at == TOKENS for _, at in cone.edge())
-    # A guard, if the rows are symbolic.
-    return cone if is_whole_layers and batch * length >= FEWEST_ROWS else None
+    is_large = is_symbolic(batch, length) or batch * length >= reading.fewest_rows
+    return cone if is_whole_layers and is_large else None
 
 
 def unless_packed(rule: Rule) -> Rule:
     """For an earlier rule that would stand in the way."""
 
     def guarded(node: Node, rewriter: Rewriter) -> None:
-        if not (rewriter.settings.pack_rows and (reading := _reading(node)) and _cone(node, reading)):
+        if not (rewriter.settings.packs_rows and (reading := _reading(node)) and _cone(node, reading)):
             rule(node, rewriter)
 
     return guarded
@@ -141,7 +145,7 @@ class _Packing:
 
 
 def pack_rows(node: Node, rewriter: Rewriter) -> None:
-    reading = _reading(node) if rewriter.settings.pack_rows else None
+    reading = _reading(node) if rewriter.settings.packs_rows else None
     if not reading or not (cone := _cone(node, reading)):
         return
     packing = _Packing(cone, reading.lengths(cone, rewriter), rewriter)

@@ -48,7 +48,8 @@ class Precision:
 @dataclass(frozen=True)
 class Settings:
     precision: Precision = field(default_factory=Precision)
-    pack_rows: bool = False
+    packs_rows: bool = True
+    """No option: the backend turns it off where only the references would run."""
 
 
 DEFAULTS = Settings()

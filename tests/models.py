@@ -92,8 +92,8 @@ def compiled(model, **settings):
 class rewritten:
     """The passes without Inductor, which is quick. `ops` counts what they have made."""
 
-    def __init__(self, model, precision=None, pack_rows=False, **settings):
-        self._settings = Settings(Precision.parse(precision), pack_rows)
+    def __init__(self, model, precision=None, packs_rows=True, **settings):
+        self._settings = Settings(Precision.parse(precision), packs_rows)
         self.ops, self.graphs = Counter(), []
         self._call = torch.compile(model, backend=self._backend, **settings)
 

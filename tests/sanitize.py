@@ -10,7 +10,7 @@ from random_calls import random_call, seeds
 from samples import ALL, SMALL, arguments, sample
 from serving import launched_kernels
 
-from encfuse.ops import copy_inputs, driver, recording
+from encfuse.ops import copies, driver, recording
 
 H100, TINY = 132, 4
 """Multiprocessors. With few, a small call takes the kernels for many rows, and goes round their loops."""
@@ -68,12 +68,12 @@ def copy_odd_sizes():
     """Only a replay launches this kernel, and the sanitizer's allocator allows no replay."""
     sizes = (8192, 0), (4099, 0), (777, 3), (1, 0)
     sources = [torch.ones(size + skip, dtype=torch.uint8, device="cuda")[skip:] for size, skip in sizes]
-    copies = [torch.empty_like(source) for source in sources]
-    addresses = (tuple(map(torch.Tensor.data_ptr, tensors)) for tensors in (sources, copies))
+    results = [torch.empty_like(source) for source in sources]
     with driver.OnDevice(0):
-        params = copy_inputs._Params(*addresses, tuple(map(len, sources)))
-        driver.launch(copy_inputs.KERNEL, params, copies[0].device, 2)
-    assert all(map(torch.equal, sources, copies))
+        [(launch, _)] = copies.launches([(x.data_ptr(), len(x)) for x in sources], 0)
+        launch.params.destinations = tuple(map(torch.Tensor.data_ptr, results))
+        launch.start(driver.current_stream(0))
+    assert all(map(torch.equal, sources, results))
 
 
 def main():

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from models import build, check, compiled, gemma, images, prepare, swin, text
 from torch import nn
 
-from encfuse.ops import driver
+from encfuse.ops import copies, driver
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import gemma_patches
 
@@ -110,7 +110,7 @@ def way_of(fast, *args, **kwargs):
     """Make one call, and tell how our kernels were launched."""
     with launched_kernels() as kernels, first_arguments(cu, "cuGraphLaunch") as graphs:
         fast(*args, **kwargs)
-    return "direct" if kernels else "replay" if graphs else "unfused"
+    return "direct" if set(kernels) - {copies.KERNEL} else "replay" if graphs else "unfused"
 
 
 def assert_way(way, fast, *args, **kwargs):

@@ -23,7 +23,7 @@ def test_unknown_option_lists_the_known_ones():
     model, x = small()
     with pytest.raises(
         Exception,
-        match="no option 'cudagraphs'; its options are precision, pack_rows, cuda_graphs, graph_memory_mb",
+        match="no option 'cudagraphs'; its options are precision, cuda_graphs, graph_memory_mb",
     ):
         compiled(model, options={"cudagraphs": True})(x)
 

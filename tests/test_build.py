@@ -7,11 +7,11 @@ from models import check, compiled
 from samples import ALL, sample
 from serving import FAMILIES, batch_for, encoder
 
-from encfuse.ops import build, copy_inputs, driver
+from encfuse.ops import build, copies, driver
 from encfuse.ops.kernel import Kernel, divisor
 
 needs_nvcc = pytest.mark.skipif(build.find_nvcc() is None, reason="needs nvcc")
-SMALL_KERNEL = copy_inputs.KERNEL
+SMALL_KERNEL = copies.KERNEL
 
 
 @needs_nvcc

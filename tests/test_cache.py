@@ -13,9 +13,9 @@ import time
 import pytest
 import torch
 
-from encfuse.ops import build, cache, copy_inputs
+from encfuse.ops import build, cache, copies
 
-KERNEL = copy_inputs.KERNEL
+KERNEL = copies.KERNEL
 # An ELF header that places a table of one 64-byte entry after itself, and that table.
 CUBIN = struct.pack("<4s28xQQ6xHHHH2x", b"\x7fELF", 0, 64, 0, 0, 64, 1) + bytes(range(64))
 _NVCC = """\

@@ -111,6 +111,6 @@ def test_only_our_kernels_run_inside_the_layers(name):
     for _ in range(3):
         fast(**inputs)
     names = profiled_kernels(lambda: fast(**inputs))
-    is_ours = ["encfuse" in name for name in names if "CopyInputs" not in name]
+    is_ours = ["encfuse" in name for name in names if "Copies" not in name]
     inside = is_ours[is_ours.index(True) : len(is_ours) - is_ours[::-1].index(True)]
     assert all(inside) and len(inside) >= 7 * LAYERS

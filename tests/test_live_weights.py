@@ -58,7 +58,19 @@ def offload_and_return(model):
     model.to(device)
 
 
+def unmap_and_refill(model):
+    """As FSDP does. The storages stay alive, and the first weight stays where it was."""
+    moved = list(model.parameters())[1:]
+    for parameter in moved:
+        parameter.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    for parameter in reversed(moved):
+        parameter.untyped_storage().resize_(parameter.nbytes)
+    randomise(model)
+
+
 CHANGES = (
+    unmap_and_refill,
     add_to_data,
     step_an_optimizer,
     load_in_place,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import compiled
+from models import compiled, profiled_kernels
 from serving import FAMILIES, assert_way, batch_for, encoder, mlp, rows, same_bits, warm, way_of
 from torch import nn
 
@@ -43,6 +43,21 @@ def test_outputs_keep_their_aliasing():
     assert view.stride() == function(x)[1].stride() and view.any()
     whole.zero_()
     assert not view.any()
+
+
+@pytest.mark.parametrize("has_other_reader", [False, True])
+def test_pixels_are_read_where_they_lie(has_other_reader):
+    model = encoder("clip-vision", "cuda")
+
+    def function(pixels):
+        return model(pixels)[0], pixels.sum() if has_other_reader else None
+
+    first, second = (batch_for("clip-vision", "cuda")["pixel_values"] for _ in range(2))
+    expected = (fast := compiled(function))(second)
+    fast(first)
+    assert_way("replay", fast, first)
+    assert same_bits(fast(second), expected) and not same_bits(fast(first), expected)
+    assert profiled_kernels(lambda: fast(first)).count("encfuse_Copies") == 1 + has_other_reader
 
 
 def test_write_to_an_input_still_happens():

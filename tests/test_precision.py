@@ -214,8 +214,8 @@ def test_gpu_without_kernels_gets_no_fp8(monkeypatch):
         graph.placeholder("x").meta["example_value"] = torch.empty(1, device="cuda")
     for has_kernels in (True, False):
         monkeypatch.setattr(driver, "has_kernels", lambda _, answer=has_kernels: answer)
-        kept = backend._for_device(graph, Options.parse({"precision": "fp8", "pack_rows": True}))
-        assert bool(kept.precision.fp8_groups) == kept.pack_rows == has_kernels
+        kept = backend._for_device(graph, Options.parse({"precision": "fp8"}))
+        assert bool(kept.precision.fp8_groups) == kept.packs_rows == has_kernels
 
 
 @gpu

@@ -274,7 +274,7 @@ def test_passes_change_no_result(seed, monkeypatch):
         monkeypatch.setattr(rule, "FEWEST_ROWS", 1)
     run, (dtype, autocast, allowed) = program(seed), MODES[seed % len(MODES)]
     inputs = [operands(seed, dtype, autocast) for _ in range(2)]
-    fast = rewritten(run, pack_rows=seed % 8 < 6)
+    fast = rewritten(run, packs_rows=seed % 8 < 6)
     if seed % 5 == 0:
         torch._dynamo.maybe_mark_dynamic(inputs[0][0], 0)
     # The inputs are compared too, since steps may write to them. Autocast's cache would miss those writes.

@@ -86,7 +86,7 @@ def test_last_layer_computes_one_token_after_its_keys_and_values(name):
 @pytest.mark.parametrize("hidden_states", [False, True])
 def test_every_row_is_computed_where_hidden_states_are_returned(hidden_states):
     model, inputs = build("CLIPTextModel"), text(100)
-    fast = rewritten(model, pack_rows=True)
+    fast = rewritten(model)
     check(fast, model, **inputs, output_hidden_states=hidden_states)
     assert not fast.report().skipped and set(tokens_of_products(fast)) == {21}
 
@@ -134,11 +134,11 @@ def test_returned_token_keeps_its_strides_and_its_copies_stay_copies(device):
     assert len(encfuse.explain(model, x).skipped) == 2
 
 
-@pytest.mark.parametrize("pack_rows", [False, True])
-def test_position_out_of_range_is_still_refused(pack_rows):
+@pytest.mark.parametrize("packs_rows", [False, True])
+def test_position_out_of_range_is_still_refused(packs_rows):
     model = Reading(build("CLIPTextModel"), lambda model, at, **x: model(**x)[0][_rows(at, at)])
     with pytest.raises(IndexError):
-        rewritten(model, pack_rows=pack_rows)(torch.full((100,), 21), **text(100))
+        rewritten(model, packs_rows=packs_rows)(torch.full((100,), 21), **text(100))
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def counts(monkeypatch):
 @pytest.mark.parametrize("name", PACKING)
 def test_causal_tower_stops_at_each_captions_end(name, counts):
     model = PICKING[name][0]()
-    fast = rewritten(model, pack_rows=True)
+    fast = rewritten(model)
     for _ in range(2):
         inputs = PICKING[name][1](100)
         check(fast, model, **inputs)
@@ -175,14 +175,14 @@ def test_fp32_model_is_packed_once_its_products_are_narrow(counts, monkeypatch):
     monkeypatch.setattr(fp8, "FEWEST_ROWS", 1)
     monkeypatch.setattr(fp8, "FEWEST_CHANNELS", 16)
     model, inputs = open_clip_text().float(), text(100, padded=False)
-    packed = rewritten(model, "fp8", pack_rows=True)(**inputs)
+    packed = rewritten(model, "fp8")(**inputs)
     assert counts[0] == (inputs["input_ids"].argmax(1) + 1).sum()
     assert worst_row_error(packed, model(**inputs)) < 0.1
 
 
 def test_mask_that_stops_being_causal_is_obeyed(counts):
     model, inputs = open_clip_text(), text(100, padded=False)
-    check(fast := rewritten(model, pack_rows=True), model, **inputs)
+    check(fast := rewritten(model), model, **inputs)
     model.model.attn_mask.data[0, 20] = 3.0
     check(fast, model, **inputs)
     assert len(fast.graphs) == 1 and counts[0] < counts[-1] == 100 * 21
@@ -190,7 +190,7 @@ def test_mask_that_stops_being_causal_is_obeyed(counts):
 
 def test_tower_that_is_not_causal_is_not_packed():
     model = Reading(build("SiglipTextModel"), lambda model, at, **x: model(**x)[0][_rows(at, at)])
-    check(fast := rewritten(model, pack_rows=True), model, torch.randint(21, (100,)), **text(100))
+    check(fast := rewritten(model), model, torch.randint(21, (100,)), **text(100))
     assert tokens_of_products(fast)[-1] == 1 and "after the last" not in str(fast.report())
 
 
@@ -200,48 +200,47 @@ def padded_images(grids, device="cpu"):
 
 @pytest.fixture
 def packs_few_rows(monkeypatch):
-    monkeypatch.setattr(packed_rows, "FEWEST_ROWS", 16)
+    monkeypatch.setattr(packed_rows, "FEWEST_PADDED_ROWS", 16)
 
 
 @pytest.mark.parametrize("clipped", [False, True])
 def test_gemmas_padding_is_not_computed(clipped, counts, packs_few_rows):
     model = gemma(use_clipped_linears=clipped)
-    fast = rewritten(model, pack_rows=True)
+    fast = rewritten(model)
     for grids in ([(6, 9), (3, 12), (3, 3)], [(3, 21), (6, 6), (6, 3)]):
         check(fast, model, **padded_images(grids))
         assert counts[-1] == sum(height * width for height, width in grids)
 
 
-@pytest.mark.parametrize("pack_rows", [False, True])
-def test_through_the_backend_with_changing_sizes(pack_rows, device, launched):
+def test_through_the_backend_with_changing_sizes(device, launched):
     model = (
         open_clip_text().to(device)
         if transformers.__version__ < "5"
         else pooled(build("CLIPTextModel", device))
     )
-    fast = compiled(model, options={"pack_rows": pack_rows})
+    fast = compiled(model)
     for batch in (100, 300, 170):
         inputs = text(batch, device=device, padded=transformers.__version__ >= "5")
         torch._dynamo.maybe_mark_dynamic(inputs["input_ids"], 0)
         check(fast, model, **inputs)
-    assert any("Counted" in kernel.name for kernel in launched) == (pack_rows and device == "cuda")
+    assert any("Counted" in kernel.name for kernel in launched) == (device == "cuda")
 
 
 @gpu
 @pytest.mark.parametrize("name", PICKING)
-@pytest.mark.parametrize("pack_rows", [False, True])
-def test_same_answer(name, pack_rows, launched):
+@pytest.mark.parametrize("batch", [64, 100])
+def test_same_answer(name, batch, launched):
     model = PICKING[name][0]().cuda()
-    fast = compiled(model, options={"pack_rows": pack_rows})
+    fast = compiled(model)
     for _ in range(2):  # one CUDA graph serves other lengths
-        check(fast, model, **{key: x.cuda() for key, x in PICKING[name][1](100).items()})
-    assert any("Counted" in kernel.name for kernel in launched) == (pack_rows and name in PACKING)
+        check(fast, model, **{key: x.cuda() for key, x in PICKING[name][1](batch).items()})
+    assert any("Counted" in kernel.name for kernel in launched) == (batch == 100 and name in PACKING)
 
 
 @gpu
 def test_gemma_gives_the_same_answer_packed(packs_few_rows, launched):
     model = gemma("cuda", use_clipped_linears=True)
-    fast = compiled(model, options={"pack_rows": True})
+    fast = compiled(model)
     for grids in ([(6, 9), (3, 12), (3, 3)], [(3, 21), (6, 6), (6, 3)]):
         check(fast, model, **padded_images(grids, "cuda"))
     assert any("Counted" in kernel.name for kernel in launched)

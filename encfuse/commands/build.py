@@ -9,7 +9,7 @@ import torch
 from encfuse import analysis
 from encfuse.accelerated import policy_for
 from encfuse.commands.checkpoints import inputs_for, load_towers
-from encfuse.ops import build, cache, copy_inputs
+from encfuse.ops import build, cache, copies
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.options import Options
@@ -40,7 +40,7 @@ def kernels_of(tower: Any, options: Options) -> set[Kernel]:
 
 def run(model: str, dtype: str | None, precision: str | None) -> None:
     options = Options.parse({"precision": precision})
-    kernels = {copy_inputs.KERNEL}
+    kernels = {copies.KERNEL}
     for path, tower in load_towers(model, dtype, with_weights=False).items():
         print(f"Tracing {path}, {next(tower.parameters()).dtype}", flush=True)
         kernels |= kernels_of(tower, options)

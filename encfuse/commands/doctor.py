@@ -10,7 +10,7 @@ import warnings
 import torch
 
 from encfuse import ops
-from encfuse.ops import build, cache, copy_inputs, driver
+from encfuse.ops import build, cache, copies, driver
 
 _PACKAGES = ("encfuse", "torch", "transformers", "nvidia-cutlass")
 
@@ -58,7 +58,7 @@ def run() -> None:
     folder = cache.writable_folder()
     _say("cache", f"{folder}, with {len(list(folder.glob('*.kernel')))} kernels")
     if has_compilers:
-        build.build([copy_inputs.KERNEL])
+        build.build([copies.KERNEL])
         _say("build", "a test kernel compiles")
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
