@@ -1,5 +1,6 @@
 """The host's time for a direct call of each op: `python -m benchmarks.op_calls`."""
 
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from encfuse import ops
 _CALLS, _ROUNDS = 200, 9  # few enough calls that the queue of launches never fills
 
 
-def _calls() -> dict[str, Callable[[], Any]]:
+def _calls() -> dict[str, partial[Any]]:
     """On the 77 rows of one caption, or the 196 of a small image."""
 
     def r(*shape: int) -> torch.Tensor:
@@ -62,9 +63,11 @@ def _microseconds(call: Callable[[], Any]) -> float:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a GPU")
+    print(f"{'Microseconds':20} encfuse.ops  torch.ops")
     for name, call in _calls().items():
-        times = sorted(_microseconds(call) for _ in range(_ROUNDS))
-        print(f"{name:20} {times[_ROUNDS // 2]:5.1f} us", flush=True)
+        forms = [call, partial(getattr(torch.ops.encfuse, name, call.func), *call.args)]
+        typed, dispatched = (statistics.median(_microseconds(x) for _ in range(_ROUNDS)) for x in forms)
+        print(f"{name:20} {typed:11.1f} {dispatched:10.1f}", flush=True)
 
 
 if __name__ == "__main__":

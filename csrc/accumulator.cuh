@@ -29,9 +29,10 @@ struct Accumulator {
   }
 
   // Keeps the compiler from moving accesses across the start or the end of an asynchronous product.
+  ENCFUSE_DEVICE void pin(int i) { asm volatile("" : "+f"(values[i])::"memory"); }
   ENCFUSE_DEVICE void pin() {
 #pragma unroll
-    for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+    for (int i = 0; i < kSize; ++i) pin(i);
   }
 };
 

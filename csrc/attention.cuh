@@ -67,6 +67,11 @@ struct Attention {
   struct StageControl {
     Handoff handoff;
     uint32_t visible[kMaskWords];  // a bit for each key
+
+    // By the lane that releases the stage, so that the barrier alone orders this read before the next write.
+    ENCFUSE_DEVICE uint32_t read_visible(int word) const {
+      return __shfl_sync(kAllLanes, lane_index() == 0 ? visible[word] : 0, 0);
+    }
   };
   using Partial = float4[kChannels / 8 + 1][4 * kWarpSize];  // a warpgroup's output, maxima and sums
   struct Shared {
@@ -267,7 +272,7 @@ struct Attention {
       auto weights_of = [&](int step) { return Square::of([&](int i) { return scores[8 * step + i]; }); };
       auto rescale_output = [&] {
 #pragma unroll
-        for (int i = 0; i < kChannels / 2; ++i) output[i] *= rescale[output.half(i)];
+        for (int i = 0; i < kHeadSize / 2; ++i) output[i] *= rescale[output.half(i)];
       };
       if constexpr (kWarpsWorkAlone) {
         rescale_output();
@@ -275,7 +280,6 @@ struct Attention {
         for (int step = 0; step < kSteps; ++step)
           warp_mma::times(output, weights_of(step), Keys{stage.values}, step * kStepDepth);
       } else {
-        constexpr int kFirstPanel = least(kChannels, kPanelColumns<T>);
         Fragment weights[kSteps];
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) weights[step] = weights_of(step).parts[0].high;
@@ -283,12 +287,8 @@ struct Attention {
         output.pin();
         wgmma::begin();
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          auto values = [&](int panel) { return Panel::at(stage.values[panel]).down(step * kStepDepth); };
-          wgmma::times<T, 0, kFirstPanel>(output, weights[step], values(0));
-          if constexpr (kPanels == 2)
-            wgmma::times<T, kFirstPanel, kChannels - kFirstPanel>(output, weights[step], values(1));
-        }
+        for (int step = 0; step < kSteps; ++step)
+          wgmma::times<T, kHeadSize>(output, weights[step], stage.values, step * kStepDepth);
         wgmma::commit();
         wgmma::wait();
         output.pin();
@@ -302,7 +302,7 @@ struct Attention {
 #pragma unroll
       for (int word = 0; word < kMaskWords; ++word) {
         const uint32_t whole = low_bits(kKeys - 32 * word);
-        visible[word] = kHasKeyMask ? control.visible[word] : whole;
+        visible[word] = kHasKeyMask ? control.read_visible(word) : whole;
         any |= visible[word] != 0, all &= visible[word] == whole;
       }
       const int end_row = kWarpsWorkAlone ? warp_row + kWarpRows : tile_row + kWarpgroupRows;
@@ -396,7 +396,8 @@ struct Attention {
   };
 
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
-    const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
+    const int warpgroup = warp / 4;
+    int warp_row = warp % 4 * kWarpRows;
     Cursor cursor{p.stages}, query_cursor{kQuerySlots};
     int next_tile = warpgroup;  // counted from the first tile of the current item
     let_successor_start();
@@ -441,6 +442,8 @@ struct Attention {
         handoff.release();
       }
       next_tile -= item.tiles;
+      // A short last tile would otherwise always load the same quarter of the multiprocessor.
+      if constexpr (kWarpsWorkAlone) warp_row = (warp_row + kWarpRows) % kWarpgroupRows;
     });
   }
 

@@ -23,6 +23,7 @@ struct Bounds {
     }
   }
 
+  Bounds() = default;
   ENCFUSE_DEVICE Bounds(const BoundsAddresses& at)
       : lower(read(at.lower, -INFINITY)), upper(read(at.upper, INFINITY)) {}
 

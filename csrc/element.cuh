@@ -187,6 +187,17 @@ struct Vector {
     return of_words([&](int i) { return word(i) * other.word(i); });
   }
 
+  // Rounds once.
+  ENCFUSE_DEVICE Vector times_plus(const Vector& factor, const Vector& addend) const {
+    return of_words([&](int i) {
+      if constexpr (sizeof(T) == 4) {
+        return fmaf(word(i), factor.word(i), addend.word(i));
+      } else {
+        return __hfma2(word(i), factor.word(i), addend.word(i));
+      }
+    });
+  }
+
   ENCFUSE_DEVICE Word<T> word(int i) const { return reinterpret_cast<const Word<T>&>(words[i]); }
 
   template <class Source>

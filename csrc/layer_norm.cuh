@@ -8,7 +8,6 @@
 
 namespace encfuse {
 
-constexpr int kMaxSplits = 4;
 constexpr int kMaxCopies = 3;
 
 struct LayerNormParams {
@@ -54,6 +53,7 @@ struct Splits {
 
   template <class T>
   static ENCFUSE_DEVICE Vector<T> fetch(const LayerNormParams& p, int64_t row, int column) {
+    constexpr int kMaxSplits = sizeof(T) == 4 ? 6 : 4;
     const int64_t at = row * p.width + column;
     Vector<f32> parts[kMaxSplits] = {};
 #pragma unroll

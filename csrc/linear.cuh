@@ -21,8 +21,9 @@ struct Tiling {
   static constexpr int kRows = kRows_, kColumns = kColumns_, kTeamWarpgroups = kTeamWarpgroups_;
   static constexpr int kTeams = kTeams_, kClusterSize = kClusterSize_, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kDepthTeams = kDepthTeams_;
-  static constexpr int kSlabs = kRows / kTeamWarpgroups / kWarpgroupRows;  // accumulators of a warpgroup
-  static_assert(kSlabs * kTeamWarpgroups * kWarpgroupRows == kRows);
+  static constexpr int kSlabs =
+      ceil_div(kRows / kTeamWarpgroups, kWarpgroupRows);  // a warpgroup's accumulators
+  static_assert(kSlabs * kTeamWarpgroups * kWarpgroupRows == kRows || kDepthTeams > 1);
   static_assert(kTeams == 1 || kTeams == 2);
 };
 
@@ -43,11 +44,12 @@ struct Linear {
   static constexpr int kClusterSize = Tiles::kClusterSize;
   static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
                        kOutputColumns = Tiles::kColumns / kWeightsInTile;
-  static constexpr int kTeamWarps = 4 * Tiles::kTeamWarpgroups;
+  static constexpr int kTeamWarps = 4 * Tiles::kTeamWarpgroups,
+                       kComputeThreads = Block::kComputeWarps * kWarpSize;
 
   // A stage is an input panel of `tile_rows` rows above a weight panel. The tensor cores read `kRows` rows
   // regardless: the surplus is whatever follows in shared memory, and reaches only rows that are not stored.
-  // In fp32, halves have two panels of each operand, and pieces a second panel of the weight.
+  // In fp32, halves have two panels of each operand, and pieces a second panel of the input.
   struct alignas(1024) Shared {
     Handoff handoffs[kMaxStages];
 
@@ -63,7 +65,7 @@ struct Linear {
     return kStagePanels * (p.tile_rows + Tiles::kColumns);
   }
   static ENCFUSE_DEVICE int stage_rows(const Params& p) {
-    return loaded_rows(p) + (kInPieces ? Tiles::kColumns : 0);
+    return loaded_rows(p) + (kInPieces ? Tiles::kRows : 0);
   }
 
   // The block's `index`th tile. Neighbouring blocks share rows, so the input leaves device memory once.
@@ -138,7 +140,14 @@ struct Linear {
     for (const Prefetch& weight : p.later_weights) weight.issue();
   }
 
-  using Sums = Accumulator<Tiles::kColumns>[Tiles::kSlabs];
+  // Teams that have shared a tile's depth share the columns of its epilogue.
+  static constexpr int kTeamColumns = Tiles::kColumns / Tiles::kDepthTeams;
+  using Sums = Accumulator<kTeamColumns>[Tiles::kSlabs];
+
+  static ENCFUSE_DEVICE LinearTile share_of(LinearTile t, int warp) {
+    if constexpr (kInPieces) t.column += warp / 4 * (kTeamColumns / kWeightsInTile);
+    return t;
+  }
 
   // Issues a tile's products, and returns the slot that the last of them, still running, reads. A warpgroup
   // can queue only one product, so all that the next stage needs is worked out between two of this stage's.
@@ -177,60 +186,69 @@ struct Linear {
     }
   }
 
+  // Runs `issue`, which is as `multiply`, in this team's turn at the tensor cores, and waits for the sums.
+  template <class Issue>
+  static ENCFUSE_DEVICE void take_turn(const Params& p, Shared& shared, Cursor& cursor, int index, int team,
+                                       int panels, Sums& sums, Issue issue) {
+    if (Tiles::kTeams == 2 && index > 0) {
+      cursor.advance(panels);  // the other team's; depth is never split between two teams
+      cutlass::arch::NamedBarrier::sync(kComputeThreads, team);
+    }
+    const int last_slot = issue();
+    if (Tiles::kTeams == 2 && has_tile(p, index + 1))
+      cutlass::arch::NamedBarrier::arrive(kComputeThreads, 1 - team);
+    wgmma::wait();
+#pragma unroll
+    for (auto& slab : sums) slab.pin();
+    shared.handoffs[last_slot].template release<kClusterSize>();
+  }
+
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
     const int team = Tiles::kTeams == 1 ? 0 : warp / kTeamWarps;
     const int warpgroup_row =
         Tiles::kTeamWarpgroups == 1 ? 0 : warp % kTeamWarps / 4 * Tiles::kSlabs * kWarpgroupRows;
-    constexpr int kTurnThreads = Block::kComputeWarps * kWarpSize;
-    // A second set of sums, or the scales and the bias together, leave the epilogue fewer.
-    constexpr int kRegisters =
-        Block::kComputeRegisters - (kIsHalved || kScalesStages ? Tiles::kColumns / 2 + 48
-                                    : kIsFp8<Operand>          ? 48
-                                                               : 0);
+    // A second set of sums, or the scales, leave the epilogue fewer.
+    constexpr int kRegisters = Block::kComputeRegisters - (kIsHalved         ? Tiles::kColumns / 2 + 48
+                                                           : kIsFp8<Operand> ? 32
+                                                                             : 0);
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
       const int warp_row = warpgroup_row + warp % 4 * kWarpRows;
-      typename Epilogue::template Warp<T, Tiles::kColumns, Tiles::kSlabs, kRegisters> epilogue(p, t,
-                                                                                               warp_row);
+      typename Epilogue::template Warp<T, kTeamColumns, Tiles::kSlabs, kRegisters> epilogue(
+          p, share_of(t, warp), warp_row);
       Sums sums;
-      if constexpr (kIsFp8<Operand>) {
-#pragma unroll
-        for (auto& slab : sums) slab = {};
-      } else if constexpr (!kIsHalved) {
-        epilogue.load_bias(sums);
-      }
+      if constexpr (!kIsFp32 && !kIsFp8<Operand>) epilogue.load_bias(sums);
       wait_for_predecessor();
       let_successor_start();
       if constexpr (!kInPieces) epilogue.start();
 
+      auto plainly = [&] { return multiply(p, shared, cursor, t.panels, warpgroup_row, sums); };
       if constexpr (kIsFp32) {
         Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
-      } else if constexpr (kScalesStages) {
-        Fp8Loop<Linear, Tiles, Operand>::add_stages(p, shared, cursor, t.row + warp_row, warpgroup_row,
-                                                    sums[0]);
-      } else {
-        if (Tiles::kTeams == 2 && index > 0) {
-          cursor.advance(t.panels);  // the other team's; depth is never split between two teams
-          cutlass::arch::NamedBarrier::sync(kTurnThreads, team);
-        }
-        const int last_slot = multiply(p, shared, cursor, t.panels, warpgroup_row, sums);
-        if (Tiles::kTeams == 2 && has_tile(p, index + 1))
-          cutlass::arch::NamedBarrier::arrive(kTurnThreads, 1 - team);
-        wgmma::wait();
+      } else if constexpr (kIsFp8<Operand>) {
+        Fp8Scales<Linear, Tiles, T, kScalesStages> scales(p, t, warp_row, shared.staging(p, warp));
 #pragma unroll
-        for (auto& slab : sums) slab.pin();
-        shared.handoffs[last_slot].template release<kClusterSize>();
+        for (auto& slab : sums) slab = {};
+        if constexpr (kScalesStages) {
+          take_turn(p, shared, cursor, index, team, t.panels, sums,
+                    [&] { return scales.multiply(p, shared, cursor, sums); });
+        } else {
+          take_turn(p, shared, cursor, index, team, t.panels, sums, plainly);
+        }
+        // Without a branch, ptxas defers these products, and spills the scales that they wait with.
+        if (p.rows > 0) scales.unscale(sums);
+      } else {
+        take_turn(p, shared, cursor, index, team, t.panels, sums, plainly);
       }
-      if constexpr (kIsFp8<Operand>)
-        Fp8Loop<Linear, Tiles, Operand>::unscale(p, t, t.row + warp_row, epilogue, sums);
+      if constexpr (kInPieces) epilogue.start();  // there were no registers for it before
       if (kInPieces && has_tile(p, index + 1)) {
         cursor.advance(t.panels);
-        cutlass::arch::NamedBarrier::sync(kTurnThreads, 0);  // the first team has read the others' sums
+        cutlass::arch::NamedBarrier::sync(kComputeThreads, 0);  // the teams' sums have been read
       }
-      if (!kInPieces || warp < 4) epilogue.finish(sums, shared.staging(p, warp));
+      epilogue.finish(sums, shared.staging(p, warp));
     }
   }
 

@@ -107,6 +107,7 @@ struct Finished {
     Output* output;
     const Output* residual;
     Packet<Output> ahead[kAhead][Strip::kVectors];
+    Bounds<T> clip_first, clip_second, clip_result;
 
     ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
         : Base(p, t, warp_row),
@@ -141,6 +142,7 @@ struct Finished {
     }
 
     ENCFUSE_DEVICE void start() {
+      if constexpr (kClipped) clip_first = p.bounds[0], clip_second = p.bounds[1], clip_result = p.bounds[2];
       if constexpr (kResidual) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
@@ -154,8 +156,6 @@ struct Finished {
     }
 
     ENCFUSE_DEVICE void finish(const Sums& sums, uint8_t* staging) {
-      auto bounds = [&](int which) { return Bounds<T>(kClipped ? p.bounds[which] : BoundsAddresses{}); };
-      const Bounds<T> clip_first = bounds(0), clip_second = bounds(1), clip_result = bounds(2);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         const auto& slab = sums[strip / Strip::kCount];

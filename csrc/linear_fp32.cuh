@@ -20,28 +20,27 @@ ENCFUSE_DEVICE void issue_three_products(Multiply multiply) {
   wgmma::commit();
 }
 
-// For few rows, where a pass of its own over the weight would take longer than the product. A warpgroup cuts
-// the input in its registers, and the weight in place; the weight's low pieces go into the panel after it.
-template <int kColumns>
-ENCFUSE_DEVICE void multiply_pieces(Accumulator<kColumns>& fresh, const uint8_t* input, int input_rows,
-                                    uint8_t* weight, int warp) {
-  constexpr int kWeightBytes = kColumns * kPanelRowBytes, kWarpgroupThreads = 4 * kWarpSize;
-  constexpr int kPackets = ceil_div(kColumns, 16);
-  auto has_packet = [&](int i) { return 16 * i + 16 <= kColumns || warp % 4 < 2; };
-  uint8_t* own = weight + threadIdx.x % kWarpgroupThreads * 16;
+// For few rows, where a pass of its own over the weight would take longer than the product. It is computed
+// transposed, so that the tensor cores' 64 rows are the weight's and none is wasted. A warpgroup cuts the
+// weight in its registers, and the input in place; the input's low pieces go below the weight.
+template <int kRows>
+ENCFUSE_DEVICE void multiply_pieces(Accumulator<kRows>& fresh, uint8_t* stage, int warp) {
+  constexpr int kLowRow = kRows + kWarpgroupRows, kWarpgroupThreads = 4 * kWarpSize;
+  constexpr int kPackets = ceil_div(kRows, 16);
+  auto has_packet = [&](int i) { return 16 * i + 16 <= kRows || warp % 4 < 2; };
+  auto place = [&](int i) { return stage + (i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads) * 16; };
   Packet<f32> packets[kPackets];
   Fragment whole[kPanelSteps];
 #pragma unroll
-  for (int i = 0; i < kPackets && has_packet(i); ++i)
-    packets[i] = Packet<f32>::load(own + i * 16 * kWarpgroupThreads);
-  const int row = min(warp % 4 * kWarpRows + lane_index() % 16, input_rows - 1);
+  for (int i = 0; i < kPackets && has_packet(i); ++i) packets[i] = Packet<f32>::load(place(i));
+  const int row = kRows + warp % 4 * kWarpRows + lane_index() % 16;
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step)
-    whole[step] = Fragment::load(input + swizzled(row, 2 * step + lane_index() / 16));
+    whole[step] = Fragment::load(stage + swizzled(row, 2 * step + lane_index() / 16));
 #pragma unroll
   for (int i = 0; i < kPackets && has_packet(i); ++i) {
     const auto [high, low] = Pieces::of<false>(packets[i].words);
-    high.store(own + i * 16 * kWarpgroupThreads), low.store(own + i * 16 * kWarpgroupThreads + kWeightBytes);
+    high.store(place(i)), low.store(place(i) + kLowRow * kPanelRowBytes);
   }
   Pieces left[kPanelSteps];
 #pragma unroll
@@ -52,7 +51,7 @@ ENCFUSE_DEVICE void multiply_pieces(Accumulator<kColumns>& fresh, const uint8_t*
   fence_async_proxy();
   cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 1 + warp / 4);
   issue_three_products([&](bool is_left_low, bool is_right_low, int step, bool accumulate) {
-    const Panel right = Panel::at(weight).down(is_right_low * kColumns).at_step(step);
+    const Panel right = Panel::at(stage).down(is_right_low * kLowRow).at_step(step);
     wgmma::times_transposed<tf32>(fresh, is_left_low ? left[step].low : left[step].high, right, accumulate);
   });
 }
@@ -71,43 +70,58 @@ struct Fp32Loop {
   using Params = LinearParams;
   using Shared = Linear::Shared;
   using Sums = Linear::Sums;
-  using Slab = Accumulator<Tiles::kColumns>;
+  using Slab = Accumulator<Linear::kTeamColumns>;
+
+  using Transposed = Accumulator<Tiles::kRows>;
+  using TeamSums = float[Tiles::kRows][Tiles::kColumns + 4];  // padded, to spread over the banks
+
+  static ENCFUSE_DEVICE TeamSums* team_sums(const Params& p, Shared& shared) {
+    return reinterpret_cast<TeamSums*>(shared.staging(p, Linear::Block::kComputeWarps));
+  }
+
+  static ENCFUSE_DEVICE float bias_at(const Params& p, const LinearTile& t, int tile_column) {
+    const auto* bias = static_cast<const float*>(p.biases[t.product + tile_column / Linear::kOutputColumns]);
+    const int column = t.column + tile_column % Linear::kOutputColumns;
+    return bias && t.split == 0 && column < p.columns ? bias[column] : 0.0f;
+  }
 
   // Cutting takes a warpgroup longer than multiplying, so several work on one tile, each in its own slots.
-  // The first ends with all the sums.
-  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor own, int panels, int warp,
-                                        Slab& sums) {
+  // Each leaves its sums in shared memory, the first with the bias.
+  static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor own, const LinearTile& t,
+                                        int warp) {
+    static_assert(Tiles::kColumns == kWarpgroupRows);
     const int team = warp / 4;
-    if (team > 0) sums = {};
-    Slab fresh;
+    auto column = [&](int i) { return warp % 4 * kWarpRows + Transposed::row(i); };
+    float biases[2] = {};
+    if (team == 0) biases[0] = bias_at(p, t, column(0)), biases[1] = bias_at(p, t, column(2));
+    Transposed sums{}, fresh;
     const int first = (team + Tiles::kDepthTeams - own.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
     own.step(first);
 #pragma unroll 1
-    for (int panel = first; panel < panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
-      uint8_t* stage = shared.stage(p, own.slot);
+    for (int panel = first; panel < t.panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
       shared.handoffs[own.slot].wait_until_full(own);
-      multiply_pieces(fresh, stage, p.tile_rows, stage + p.tile_rows * kPanelRowBytes, warp);
+      multiply_pieces(fresh, shared.stage(p, own.slot), warp);
       wgmma::wait();
       fresh.pin();
       shared.handoffs[own.slot].release();
       sums += fresh;
     }
+#pragma unroll
+    for (int i = 0; i < sums.kSize; ++i)
+      team_sums(p, shared)[team][sums.column(i)][column(i)] = sums[i] + biases[sums.half(i)];
+  }
 
-    constexpr int kQuads = Slab::kSize / 4, kTeamThreads = 4 * kWarpSize;
-    auto quad = [&](int of_team, int i) -> float4& {
-      return reinterpret_cast<float4*>(
-          shared.staging(p, 4))[((of_team - 1) * kQuads + i) * kTeamThreads + threadIdx.x % kTeamThreads];
-    };
+  static ENCFUSE_DEVICE void add_teams(const Params& p, Shared& shared, int warp, Slab& sums) {
 #pragma unroll
-    for (int i = 0; team > 0 && i < kQuads; ++i)
-      quad(team, i) = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-    cutlass::arch::NamedBarrier::sync(Tiles::kDepthTeams * kTeamThreads, 0);
-    if (team > 0) return;
+    for (int i = 0; i < Slab::kSize; i += 2) {
+      constexpr int kShare = Linear::kTeamColumns / Linear::kWeightsInTile;  // of each weight
+      const int row = min(warp % 4 * kWarpRows + sums.row(i), Tiles::kRows - 1), weight = 2 * i / kShare;
+      const int column = weight * (Linear::kOutputColumns - kShare) + warp / 4 * kShare + sums.column(i);
 #pragma unroll
-    for (int i = 0; i < (Tiles::kDepthTeams - 1) * kQuads; ++i) {
-      const float4 part = quad(1 + i / kQuads, i % kQuads);
-      float* four = sums.values + i % kQuads * 4;
-      four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
+      for (int team = 0; team < Tiles::kDepthTeams; ++team) {
+        const auto pair = Vector<f32, 2>::load(team_sums(p, shared)[team][row] + column);
+        sums[i] = team ? sums[i] + pair[0] : pair[0], sums[i + 1] = team ? sums[i + 1] + pair[1] : pair[1];
+      }
     }
   }
 
@@ -131,18 +145,18 @@ struct Fp32Loop {
   template <class WarpEpilogue>
   static ENCFUSE_DEVICE void multiply(const Params& p, Shared& shared, Cursor& cursor, const LinearTile& t,
                                       int warp, WarpEpilogue& epilogue, Sums& sums) {
-    const PlainOperands<Tiles::kColumns, Linear::kWeightsInTile> plain{
+    const PlainOperands<Linear::kTeamColumns, Linear::kWeightsInTile> plain{
         p.plain_inputs[t.product],
         p.plain_weights + t.product,
         t.row + warp % Linear::kTeamWarps * kWarpRows,
         min(p.rows, t.row + p.tile_rows),
-        t.column,
+        Linear::share_of(t, warp).column,
         p.columns};
     unsigned doubtful = 0;
     if constexpr (Linear::kInPieces) {
-      add_pieces(p, shared, cursor, t.panels, warp, sums[0]);
-      if (warp >= 4) return;
-      epilogue.start();  // there were no registers for it before
+      add_pieces(p, shared, cursor, t, warp);
+      cutlass::arch::NamedBarrier::sync(Linear::kComputeThreads, 0);
+      add_teams(p, shared, warp, sums[0]);
       doubtful = plain.all_unless_finite(sums[0]);
     } else {
       Slab totals{}, last;

@@ -1,82 +1,143 @@
 // A matrix product in FP8: how its scales come in, and an epilogue that quantises its result.
 #pragma once
 
+#include "async_copy.cuh"
 #include "fp8.cuh"
 #include "linear_epilogue.cuh"
 
 namespace encfuse {
 
-template <class Linear, class Tiles, class Operand>
-struct Fp8Loop;
-
+// A warp's scales for one tile. They are fetched before the main loop, since after it their latency would
+// outlast the other team's products.
 template <class Linear, class Tiles, class T, bool kByStage>
-struct Fp8Loop<Linear, Tiles, Fp8<T, kByStage>> {
-  using Params = LinearParams;
+class Fp8Scales {
   using Sums = Linear::Sums;
   using Slab = Accumulator<Tiles::kColumns>;
+  static constexpr int kWidth = Linear::kOutputColumns, kStagesAhead = 4;
+  struct Columns {
+    float scales[Tiles::kColumns];
+    T biases[Tiles::kColumns];
+  };
+  static_assert(sizeof(Columns) <= kStagingBytes && Tiles::kSlabs <= 2);
 
-  // The input scales of one of a lane's rows. Rows past the end stand for the last.
-  static ENCFUSE_DEVICE const float* scales_of(const Params& p, int warp_row, int slab, int half) {
-    const int row = min(warp_row + slab * kWarpgroupRows + Slab::row(2 * half), p.rows - 1);
-    return p.input_scales + int64_t{row} * (kByStage ? p.panels : 1);
+  Columns& columns;
+  const float* own_scales;  // four lanes share four rows, and each looks after one
+  float scale, ahead[kStagesAhead];
+
+  static ENCFUSE_DEVICE float of_row(float own, int slab, int half) {
+    return __shfl_sync(kAllLanes, own, lane_index() & ~3 | 2 * slab + half);
   }
 
-  // Each stage is summed from zero, and then scaled and added up in fp32, which also spares a deep product
-  // the tensor cores' short FP8 accumulator. One warpgroup adds while the other multiplies.
-  static ENCFUSE_DEVICE void add_stages(const Params& p, Linear::Shared& shared, Cursor& cursor, int warp_row,
-                                        int warpgroup_row, Slab& totals) {
-    static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1);
-    const float* const rows[] = {scales_of(p, warp_row, 0, 0), scales_of(p, warp_row, 0, 1)};
-    float next[] = {rows[0][0], rows[1][0]};
-    Slab fresh;
-#pragma unroll 1
-    for (int panel = 0; panel < p.panels; ++panel) {
-      const Panel stage = Panel::at(shared.stage(p, cursor.slot));
-      Handoff& handoff = shared.handoffs[cursor.slot];
-      handoff.wait_until_full(cursor);
+  template <class Element>
+  static ENCFUSE_DEVICE void fetch(Element* destination, const void* row, int first, int end,
+                                   const void* stand_in) {
+#pragma unroll
+    for (int lap = 0; lap < kWidth; lap += kWarpSize * kPacketSize<Element>) {
+      const int column = lap + lane_index() * kPacketSize<Element>;
+      const bool exists = row && first + column < end;
+      const void* source = exists ? static_cast<const Element*>(row) + first + column : stand_in;
+      if (column < kWidth) copy_async(destination + column, source, exists);
+    }
+  }
+
+  ENCFUSE_DEVICE void look_ahead(int first, int stages) {
+#pragma unroll
+    for (int i = 0; i < kStagesAhead; ++i) ahead[i] = own_scales[min(first + i, stages - 1)];
+  }
+
+ public:
+  ENCFUSE_DEVICE Fp8Scales(const LinearParams& p, const LinearTile& t, int warp_row, uint8_t* staging)
+      : columns(*reinterpret_cast<Columns*>(staging)) {
+#pragma unroll
+    for (int i = 0; i < Linear::kWeightsInTile; ++i) {
+      const float* scales = p.weight_scales[t.product + i];
+      fetch(columns.scales + i * kWidth, scales, t.column, p.columns, scales);
+      fetch(columns.biases + i * kWidth, p.biases[t.product + i], t.column, p.columns, scales);
+    }
+    const int slab = lane_index() % 4 / 2 % Tiles::kSlabs, half = lane_index() % 2;
+    const int row = min(t.row + warp_row + slab * kWarpgroupRows + Slab::row(2 * half), p.rows - 1);
+    own_scales = p.input_scales + int64_t{row} * (kByStage ? p.panels : 1);
+    scale = own_scales[0];
+    if constexpr (kByStage) look_ahead(1, p.panels);
+  }
+
+  // As `Linear::multiply`. The sums are kept in units of the current stage's scale: one slab changes its
+  // units between the products of the other.
+  ENCFUSE_DEVICE int multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor, Sums& sums) {
+    static_assert(Tiles::kSlabs == 2 && Tiles::kTeamWarpgroups == 1);
+    // A scale far below its row's largest is raised, which changes nothing and keeps the sums finite.
+    float least_scale = 0x1p-126f, ratio;
+    auto move_to = [&](float next) {
+      if (fabsf(next) < least_scale) next = least_scale;
+      least_scale = fmaxf(least_scale, 0x1p-40f * fabsf(next));
+      ratio = __fdividef(scale, next), scale = next;
+    };
+    auto issue = [&](int slab, Panel stage, int first_step, int end_step) {
       wgmma::begin();
 #pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step) {
-        wgmma::times_transposed<e4m3>(fresh, stage.down(warpgroup_row).at_step(step),
-                                      stage.down(p.tile_rows).at_step(step), step > 0);
+      for (int step = first_step; step < end_step; ++step) {
+        wgmma::times_transposed<e4m3>(sums[slab], stage.down(slab * kWarpgroupRows).at_step(step),
+                                      stage.down(p.tile_rows).at_step(step));
       }
       wgmma::commit();
-      cursor.advance();
-      const float scales[] = {next[0], next[1]};
-      const int following = min(panel + 1, p.panels - 1);
-      next[0] = rows[0][following], next[1] = rows[1][following];
-      wgmma::wait();
-      fresh.pin();
-      handoff.template release<Tiles::kClusterSize>();
+    };
+    auto change_units = [&](int slab) {
+      const float ratios[] = {of_row(ratio, slab, 0), of_row(ratio, slab, 1)};
+      sums[slab].pin();
 #pragma unroll
-      for (int i = 0; i < Slab::kSize; ++i) totals[i] = fmaf(fresh[i], scales[Slab::half(i)], totals[i]);
+      for (int i = 0; i < Slab::kSize; ++i) sums[slab][i] *= ratios[Slab::half(i)];
+      sums[slab].pin();
+    };
+
+    move_to(scale);
+    sums[0].pin();
+    bool is_full = false;
+#pragma unroll 1
+    for (int panel = 0, previous = -1;;) {
+      float upcoming[kStagesAhead];
+#pragma unroll
+      for (int i = 0; i < kStagesAhead; ++i) upcoming[i] = ahead[i];
+      look_ahead(panel + 1 + kStagesAhead, p.panels);
+#pragma unroll
+      for (const float next : upcoming) {
+        const Panel stage = Panel::at(shared.stage(p, cursor.slot));
+        if (!is_full) shared.handoffs[cursor.slot].wait_until_full(cursor);
+        issue(0, stage, 0, kPanelSteps);
+        if (previous >= 0) shared.handoffs[previous].template release<Tiles::kClusterSize>();
+        change_units(1);
+        issue(1, stage, 0, kPanelSteps / 2);
+        move_to(next);
+        previous = cursor.slot, cursor.advance();
+        wgmma::wait<1>();
+        change_units(0);
+        issue(1, stage, kPanelSteps / 2, kPanelSteps);
+        is_full = shared.handoffs[cursor.slot].is_full(cursor);
+        wgmma::wait();  // ptxas would serialise all products if one outlived its stage
+        if (++panel == p.panels) return previous;
+      }
     }
   }
 
   // Turns the products of the values into those of the operands, plus the bias.
-  template <class WarpEpilogue>
-  static ENCFUSE_DEVICE void unscale(const Params& p, const LinearTile& t, int warp_row,
-                                     const WarpEpilogue& epilogue, Sums& sums) {
-    constexpr int kWeightSize = Linear::kOutputColumns / 2;
+  ENCFUSE_DEVICE void unscale(Sums& sums) const {
     float row_scales[Tiles::kSlabs][2];
 #pragma unroll
-    for (int i = 0; i < 2 * Tiles::kSlabs; ++i)
-      row_scales[i / 2][i % 2] = kByStage ? 1.0f : *scales_of(p, warp_row, i / 2, i % 2);
-    Sums biases;
-    epilogue.load_bias(biases);
+    for (int i = 0; i < 2 * Tiles::kSlabs; ++i) row_scales[i / 2][i % 2] = of_row(scale, i / 2, i % 2);
+    wait_for_async_copies();
+    __syncwarp();
 #pragma unroll
-    for (int weight = 0; weight < Linear::kWeightsInTile; ++weight) {
-      const auto column_scales = BiasRow<f32, Linear::kOutputColumns>::load(
-          p.weight_scales[t.product + weight] + t.column, p.columns - t.column);
+    for (int first = 0; first < Slab::kSize; first += 4) {
+      const auto scales = Vector<f32, 2>::load(columns.scales + Slab::column(first));
+      const auto biases = Vector<T, 2>::load(columns.biases + Slab::column(first));
 #pragma unroll
       for (int slab = 0; slab < Tiles::kSlabs; ++slab) {
 #pragma unroll
-        for (int i = weight * kWeightSize; i < (weight + 1) * kWeightSize; ++i) {
-          sums[slab][i] = fmaf(sums[slab][i] * row_scales[slab][Slab::half(i)],
-                               column_scales[i % kWeightSize], biases[slab][i]);
+        for (int i = first; i < first + 4; ++i) {
+          sums[slab][i] = fmaf(sums[slab][i] * row_scales[slab][Slab::half(i)], scales[i % 2], biases[i % 2]);
         }
       }
     }
+    __syncwarp();
   }
 };
 

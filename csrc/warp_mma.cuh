@@ -1,6 +1,6 @@
-// Products of one warp's 16 rows by mma.sync, and the copies that fill their operands in shared memory.
-// An operand there is given as `at`: `at(row, column)` is an element's address, and `At::kIsRounded` tells
-// whether TF32 elements were rounded on their way in.
+// Products of one warp's 16 rows by mma.sync.
+// An operand in shared memory is given as `at`: `at(row, column)` is an element's address, and
+// `At::kIsRounded` tells whether TF32 elements were rounded on their way in.
 #pragma once
 
 #include <cute/arch/mma_sm80.hpp>
@@ -8,15 +8,6 @@
 #include "pieces.cuh"
 
 namespace encfuse {
-
-// Copies 16 bytes from global to shared memory, or writes zeros if they do not `exist`.
-ENCFUSE_DEVICE void copy_async(void* destination, const void* source, bool exists = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                   cute::cast_smem_ptr_to_uint(destination)),
-               "l"(source), "r"(exists ? 16 : 0));
-}
-
-ENCFUSE_DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 namespace warp_mma {
 

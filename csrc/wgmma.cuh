@@ -28,9 +28,10 @@ struct Panel {
   ENCFUSE_DEVICE Panel down(int rows) const { return {start + rows * (kPanelRowBytes / 16)}; }
   ENCFUSE_DEVICE Panel at_step(int step) const { return {start + 2 * step}; }
 
-  ENCFUSE_DEVICE uint64_t descriptor() const {
+  // Only a transposed operand reaches into a next panel.
+  ENCFUSE_DEVICE uint64_t descriptor(int bytes_to_next_panel = 0) const {
     constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t{8 * kPanelRowBytes / 16} << 32;
-    return kSwizzle128 | kEightRowStride | start;
+    return kSwizzle128 | kEightRowStride | start + (bytes_to_next_panel / 16 << 16);
   }
 };
 
@@ -68,25 +69,27 @@ ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, Panel left, Pa
 }
 
 template <class T, gmma::Major kRightMajor, int kColumns>
-ENCFUSE_DEVICE void issue_from_registers(float* sums, const Fragment& left, Panel right,
+ENCFUSE_DEVICE void issue_from_registers(float* sums, const Fragment& left, uint64_t right,
                                          bool accumulate = true) {
   using Instruction = decltype(gmma::rs_op_selector<CuteType<T>, CuteType<T>, float, Shape<kColumns>,
                                                     gmma::Major::K, kRightMajor>());
   issue<Instruction, kColumns>(sums, accumulate, std::make_index_sequence<kColumns / 2>{}, left.words[0],
-                               left.words[1], left.words[2], left.words[3], right.descriptor());
+                               left.words[1], left.words[2], left.words[3], right);
 }
 
 template <class T, int kColumns>
 ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, const Fragment& left, Panel right,
                                      bool accumulate = true) {
-  issue_from_registers<T, gmma::Major::K, kColumns>(sums.values, left, right, accumulate);
+  issue_from_registers<T, gmma::Major::K, kColumns>(sums.values, left, right.descriptor(), accumulate);
 }
 
-// sums[:, kFirst : kFirst + kCount] += left @ right, over 16 rows of the panel.
-template <class T, int kFirst, int kCount, int kColumns>
-ENCFUSE_DEVICE void times(Accumulator<kColumns>& sums, const Fragment& left, Panel right) {
-  static_assert(sizeof(T) == 2 && kCount <= kPanelColumns<T> && kFirst + kCount <= kColumns);
-  issue_from_registers<T, gmma::Major::MN, kCount>(sums.values + kFirst / 2, left, right);
+// sums[:, :kCount] += left @ right[row : row + 16], where `right` is panels side by side.
+template <class T, int kCount, int kColumns, int kPanels, int kPanelBytes>
+ENCFUSE_DEVICE void times(Accumulator<kColumns>& sums, const Fragment& left,
+                          const uint8_t (&right)[kPanels][kPanelBytes], int row) {
+  static_assert(sizeof(T) == 2 && kCount <= least(kColumns, kPanels * kPanelColumns<T>));
+  const uint64_t descriptor = Panel::at(right).down(row).descriptor(kPanels > 1 ? kPanelBytes : 0);
+  issue_from_registers<T, gmma::Major::MN, kCount>(sums.values, left, descriptor);
 }
 
 ENCFUSE_DEVICE void begin() { cute::warpgroup_arrive(); }

@@ -42,7 +42,7 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
         shape = product.output_shape(self.input, self.weights[0])
         return fp8.allocate(self.input, shape, ceil_div(shape[-1], fp8.BLOCK))
 
-    def reference(self) -> tuple[Tensor, Tensor]:
+    def unrounded(self) -> Tensor:
         wide = torch.promote_types(self.weights[0].dtype, torch.float32)  # the kernel rounds only once
         input = self.input.to(wide) if self.scales is None else self.input
         gate, *up = (
@@ -50,7 +50,10 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
             for weight, bias in zip(self.weights, self.biases, strict=True)
         )
         hidden = product.ACTIVATIONS[self.activation](gate)
-        return fp8.quantise_blocks(hidden * up[0] if up else hidden)
+        return hidden * up[0] if up else hidden
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        return fp8.quantise_blocks(self.unrounded())
 
     def flops(self) -> int:
         return sum(product.flops(self.input, weight) for weight in self.weights)

@@ -27,6 +27,7 @@ class Op(abc.ABC, Generic[R]):
 
     name: ClassVar[str]
     overload: ClassVar[Any]
+    defaults: ClassVar[tuple[Any, ...]]
 
     @abc.abstractmethod
     def check(self) -> None:
@@ -95,7 +96,9 @@ def _launch(op: type[Op[R]], arguments: Sequence[Any]) -> R:
 
 
 def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
-    result: R = _launch(op, arguments) if lookahead.is_active() else recording.call(_launch, op, arguments)
+    if lookahead.is_active():
+        return _launch(op, arguments)
+    result: R = recording.call(_launch, op, arguments + op.defaults[len(arguments) :])
     return result
 
 
@@ -125,9 +128,15 @@ def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     """Define `torch.ops.encfuse.<name>` from an `Op` class, and return a typed function that calls it."""
     op = cast(type[Op[R]], constructor)
     op.name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.__name__).lower()
+    op.defaults = tuple(parameter.default for parameter in inspect.signature(op).parameters.values())
 
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return cast(R, op.overload(*args, **kwargs))
+        # The dispatcher takes longer over a long schema than a recording takes to launch.
+        if not torch.compiler.is_compiling():
+            arguments = vars(op(*args, **kwargs)).values() if kwargs else args + op.defaults[len(args) :]
+            if (repeated := recording.repeat(op, arguments)) is not None:
+                return repeated  # type: ignore[no-any-return]
+        return op.overload(*args, **kwargs)  # type: ignore[no-any-return]
 
     returns = inspect.signature(op.reference).return_annotation
     vars(wrapper)["__signature__"] = inspect.signature(op).replace(return_annotation=returns)

@@ -243,7 +243,7 @@ class Product:
     def kernels(self) -> set[Kernel]:
         if is_symbolic(self.shape.rows):
             menu, may_split = tiles.menu(self.shape), self._split_cycles() is not None
-            forms = [(tiling, False) for tiling in menu if not tiles.spills(tiling, self.shape)]
+            forms = [(tiling, False) for tiling in menu]
             forms += [(tiling, True) for tiling in menu if may_split and tiles.can_split(tiling)]
         else:
             forms = [(self.plan().tiling, self.plan().splits > 1)] if self.shape.rows else []

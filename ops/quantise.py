@@ -42,12 +42,14 @@ class Quantise(Op[tuple[Tensor, Tensor]]):
     def allocate(self) -> tuple[Tensor, Tensor]:
         return fp8.allocate(self.input, self.input.shape, blocks=1)
 
-    def reference(self) -> tuple[Tensor, Tensor]:
-        norm = self._norm()
-        if not norm:
-            return fp8.quantise_rows(self.input)
+    def unrounded(self) -> Tensor:
+        if not (norm := self._norm()):
+            return self.input
         norm.dtype = torch.promote_types(self.input.dtype, torch.float32)
-        return fp8.quantise_rows(norm.reference(self.input))
+        return norm.reference(self.input)
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        return fp8.quantise_rows(self.unrounded())
 
     def kernels(self) -> set[Kernel]:
         size = row_count(self.input), self.input.shape[-1]

@@ -7,15 +7,16 @@ that depends only on shapes, so it is done once, and later calls change just the
 import ctypes
 import functools
 import itertools
-import operator
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch.overrides import has_torch_function
 
 from encfuse.ops import driver
 from encfuse.ops.kernel import Pointer, TensorMap
@@ -25,17 +26,20 @@ _KINDS_KEPT = 256
 _CALLS_KEPT_OF_A_KIND = 8
 _MAP_ALIGNMENT = 64
 _SCRATCH_ALIGNMENT = 512  # as the allocator's
+_SEQUENCES = (list, tuple)
 _precision = torch._C._get_fp32_precision_getter
 
 
-def _skeleton(arguments: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+def _skeleton(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     """The arguments without their tensors, which are collected."""
     skeleton: list[Any] = []
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if argument is None:
+            pass
+        elif isinstance(argument, Tensor):
             tensors.append(argument)
             argument = Tensor
-        elif type(argument) is list:
+        elif isinstance(argument, _SEQUENCES):
             argument = _skeleton(argument, tensors)
         skeleton.append(argument)
     return tuple(skeleton)
@@ -127,14 +131,40 @@ _recordings: dict[Any, list[tuple[Callable[..., bool], Recording | None]]] = {}
 forget = _recordings.clear
 
 
+def _kind(op: Any, arguments: Iterable[Any], tensors: list[Tensor]) -> Any:
+    return op, _skeleton(arguments, tensors), tensors[0].shape, _precision("cuda", "matmul")
+
+
+def _aligned_addresses(tensors: list[Tensor]) -> list[int] | None:
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return None if math.gcd(*addresses) % VECTOR_BYTES else addresses
+
+
+def repeat(op: Any, arguments: Iterable[Any]) -> Any:
+    """The outputs, if the dispatcher has brought just such a call to `call` before. Otherwise None.
+
+    A recording's check includes the tensors' dispatch keys and the thread's.
+    """
+    tensors: list[Tensor] = []
+    try:
+        known = _recordings.get(_kind(op, arguments, tensors), ())
+    except (IndexError, TypeError):  # the dispatcher will say what is wrong
+        return None
+    if has_torch_function(tensors) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return None
+    for fits, recording in known:
+        if recording and fits(*tensors) and (addresses := _aligned_addresses(tensors)):
+            return recording.run(addresses)
+    return None
+
+
 def call(launch: Callable[[Any, Sequence[Any]], Any], op: Any, arguments: Sequence[Any]) -> Any:
     """`launch(op, arguments)`, which must start work on the device only through `driver.launch`."""
     tensors: list[Tensor] = []
-    kind = op, _skeleton(arguments, tensors), tensors[0].shape, _precision("cuda", "matmul")
-    addresses = list(map(Tensor.data_ptr, tensors))
-    if functools.reduce(operator.or_, addresses) % VECTOR_BYTES:
+    known = _recordings.get(kind := _kind(op, arguments, tensors), [])
+    if not (addresses := _aligned_addresses(tensors)):
         return launch(op, arguments)
-    for fits, recording in (known := _recordings.get(kind, [])):
+    for fits, recording in known:
         if fits(*tensors):
             return recording.run(addresses) if recording else launch(op, arguments)
     if len(set(addresses)) < len(addresses):  # a parameter could stand for either of two inputs

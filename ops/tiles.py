@@ -10,7 +10,6 @@ from encfuse.ops.driver import BARRIER_BYTES, EXCLUSIVE_SHARED_BYTES, MAX_SHARED
 from encfuse.ops.layout import ceil_div, round_up
 from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
 
-MAX_SPLITS = 4
 _POWER_BOUND_FLOPS = 10e9
 _WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its predecessor's has gone
 _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
@@ -18,6 +17,7 @@ _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kerne
 LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
 _HALVING_CYCLES = 0.005  # for each element of an fp32 operand
 _CUTTING_CYCLES = 170  # for each panel of fp32 pieces, beyond its products
+_TURNAROUND_CYCLES = (1500, 4000)  # between two tiles of pieces, without a residual and with one
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,10 @@ FEW_ROWS = (
 
 # With many rows, fp32 operands are halved beforehand. With few, they are cut into pieces on chip.
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
-IN_PIECES = tuple(Tiling(64, columns, 1, 1, 1, 2, depth_teams=2) for columns in (32, 40, 48))
+IN_PIECES = tuple(Tiling(rows, 64, 1, 1, 1, 2, depth_teams=2) for rows in (32, 40, 48))
 
-# In FP8 the scales take registers from wider tiles, and a scale for each stage needs a second set of sums.
-SCALED_BY_ROW = (MANY_ROWS[1],)
-SCALED_BY_STAGE = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192))
+# FP8's main loop is too short to leave an epilogue unhidden.
+IN_FP8 = MANY_ROWS[1:3]
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
 
@@ -93,9 +92,12 @@ def _stages(tiling: Tiling, shape: Shape, tile_rows: int, panels_per_block: int)
     """How many fit and are of use, and the shared memory that the block then needs."""
     head_bytes = shape.head_size * max(shape.operand.element_bytes, 2)
     staging_row_bytes = max(2 * (head_bytes | 16), PANEL_ROW_BYTES)
-    fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.team_warpgroups * 64 * staging_row_bytes
-    fixed_bytes += (tiling.depth_teams - 1) * tiling.rows * tiling.columns * 4  # the other teams' sums
-    input_panels, weight_panels = 1 + is_halved(tiling, shape), 1 + (shape.operand is Operand.F32)
+    fixed_bytes = (
+        BARRIER_BYTES + tiling.teams * tiling.depth_teams * tiling.team_warpgroups * 64 * staging_row_bytes
+    )
+    if tiling.depth_teams > 1:
+        fixed_bytes += tiling.depth_teams * tiling.rows * (tiling.columns + 4) * 4  # the teams' sums
+    input_panels, weight_panels = 1 + (shape.operand is Operand.F32), 1 + is_halved(tiling, shape)
     stage_bytes = (input_panels * tile_rows + weight_panels * tiling.columns) * PANEL_ROW_BYTES
     limit = MAX_SHARED_BYTES if tiling.blocks_per_sm == 1 else _FEW_ROWS_SHARED_BYTES
     room = min((limit - fixed_bytes) // stage_bytes, MAX_STAGES)
@@ -107,8 +109,9 @@ def _stages(tiling: Tiling, shape: Shape, tile_rows: int, panels_per_block: int)
 def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -> Plan:
     row_tiles = round_up(ceil_div(shape.rows, tiling.rows), tiling.cluster_size)
     column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
-    # Rows are spread evenly, since a block's time follows the bytes that it loads.
-    tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), tiling.rows - 56)
+    # Rows are spread evenly, since a block's time follows the bytes that it loads. Pieces are cut in place.
+    fewest_rows = tiling.rows if tiling.depth_teams > 1 else tiling.rows - 56
+    tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), fewest_rows)
     stage_depth = halve.STAGE_DEPTH if is_halved(tiling, shape) else shape.operand.panel_columns
     panels = ceil_div(shape.depth, stage_depth)
     panels_per_split = ceil_div(panels, splits)
@@ -133,7 +136,8 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
         elements = (shape.rows + shape.columns * (shape.products + shape.gated)) * shape.depth
         preparation = LAUNCH_CYCLES + _HALVING_CYCLES * elements
     elif tiling.depth_teams > 1:
-        panel = _CUTTING_CYCLES + 8 * tiling.columns
+        panel = _CUTTING_CYCLES + 8 * tiling.rows
+        preparation = (math.ceil(waves) - 1) * _TURNAROUND_CYCLES[shape.has_residual]
     if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
@@ -154,7 +158,7 @@ def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.quantises:
         return (QUANTISING[shape.gated],)
     if shape.operand is Operand.E4M3:
-        return SCALED_BY_STAGE if shape.scaled_by_stage else SCALED_BY_ROW
+        return IN_FP8
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
     tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)
@@ -164,17 +168,15 @@ def can_split(tiling: Tiling) -> bool:
     return tiling.teams == tiling.cluster_size == 1
 
 
-def spills(tiling: Tiling, shape: Shape) -> bool:
-    """Whether, unsplit, the tile's sums, pieces and residual would not fit in the registers together."""
-    return shape.has_residual and tiling is IN_PIECES[-1]
+def most_splits(shape: Shape) -> int:
+    """As many as `Splits` in csrc/layer_norm.cuh adds up."""
+    return 6 if shape.operand is Operand.F32 else 4
 
 
 def candidates(shape: Shape, multiprocessors: int, may_split: bool) -> Iterator[Plan]:
     for tiling in menu(shape):
-        for splits in range(1, MAX_SPLITS + 1 if may_split and can_split(tiling) else 2):
-            plan = plan_with(tiling, shape, splits, multiprocessors)
-            if plan.splits > 1 or not spills(tiling, shape):
-                yield plan
+        for splits in range(1, most_splits(shape) + 1 if may_split and can_split(tiling) else 2):
+            yield plan_with(tiling, shape, splits, multiprocessors)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import torch
 from samples import arguments
+from torch.utils._pytree import tree_map
 
 from encfuse.ops import fp8
 from encfuse.passes.nodes import tensors_in
@@ -13,6 +14,12 @@ def widened(argument):
         return torch.float64
     iswidened = torch.is_tensor(argument) and argument.is_floating_point() and argument.dtype != fp8.DTYPE
     return argument.double() if iswidened else argument
+
+
+def exact_result(call):
+    """In fp64. An FP8 result is left unrounded, since a number near a tie may go either way."""
+    wide = type(call)(*tree_map(widened, arguments(call)))
+    return wide.unrounded() if hasattr(wide, "unrounded") else wide.reference()
 
 
 def defined_values(call, result):
@@ -28,8 +35,7 @@ def defined_values(call, result):
 
 def errors(call):
     """For each output, the worst row of the op and that of PyTorch in the same dtype."""
-    wide = torch.utils._pytree.tree_map(widened, arguments(call))
-    results = call.overload(*arguments(call)), call.reference(), type(call)(*wide).reference()
+    results = call.overload(*arguments(call)), call.reference(), exact_result(call)
     triples = zip(*(defined_values(call, result) for result in results), strict=True)
     return [
         (worst_row_error(actual, exact), worst_row_error(plain, exact)) for actual, plain, exact in triples
@@ -37,12 +43,8 @@ def errors(call):
 
 
 def fp8_allowance(call):
-    """The references sum in fp32, and Hopper sums FP8 products in about 14 bits. Where the result is FP8
-    too, that moves some numbers to the next value. A product's operands alone are off by about 2^-5."""
-    from_fp8 = getattr(call, "scales", None) is not None
-    if tensors_in(call.allocate())[0].dtype == fp8.DTYPE:
-        return 2**-4 if from_fp8 else 2**-5
-    return 2**-7 if from_fp8 else 0
+    """The references sum in fp32, and Hopper sums FP8 products in about 14 bits."""
+    return 0 if getattr(call, "scales", None) is None else 2**-7
 
 
 def assert_matches_reference(call):

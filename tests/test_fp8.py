@@ -41,6 +41,14 @@ def test_number_that_is_not_finite_spoils_its_own_row_only(bad, device):
     assert results.isfinite().sum(-1).tolist() == [16, 0, 16]
 
 
+@gpu
+def test_blocks_of_any_scale_add_up():
+    call = in_fp8_blocks(linear(Random("cuda", BF16), 200, 136, 1168))
+    call.bias = None
+    call.scales *= torch.tensor([0, 1e-30, 1e-8, 1, 1e9], device="cuda")[torch.randint(5, call.scales.shape)]
+    assert_matches_reference(call)
+
+
 def test_kernels_refuse_what_they_cannot_load():
     r = Random("meta", F16)
     with pytest.raises(
@@ -60,11 +68,8 @@ def test_kernel_rounds_exactly_as_the_reference(dtype):
 
 
 @gpu
-@pytest.mark.parametrize(
-    ("make", "tiling"),
-    [(in_fp8, x) for x in tiles.SCALED_BY_ROW] + [(in_fp8_blocks, x) for x in tiles.SCALED_BY_STAGE],
-    ids=lambda x: getattr(x, "__name__", str(x)),
-)
+@pytest.mark.parametrize("make", [in_fp8, in_fp8_blocks])
+@pytest.mark.parametrize("tiling", tiles.IN_FP8, ids=str)
 def test_every_tiling(make, tiling, nan_filled, monkeypatch):
     monkeypatch.setattr(tiles, "choose", lambda shape, count, _: tiles.plan_with(tiling, shape, 1, count))
     recording.forget()

@@ -2,6 +2,7 @@ import pytest
 import torch
 from references import assert_matches_reference
 from samples import ALL, F16, F32, SMALL, Random, arguments, attention, linear, sample
+from torch.utils.flop_counter import FlopCounterMode
 
 from encfuse import ops
 from encfuse.ops import attention_tiles, checks, recording, tiles
@@ -38,7 +39,7 @@ def test_kernel_matches_reference(name, nan_filled, launched):
     ids=str,
 )
 def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):
-    for splits in (1, 3, 4) if tiles.can_split(tiling) else (1,):
+    for splits in (1, 3, 6 if dtype == F32 else 4) if tiles.can_split(tiling) else (1,):
         monkeypatch.setattr(
             tiles, "choose", lambda shape, count, _, n=splits: tiles.plan_with(tiling, shape, n, count)
         )
@@ -76,6 +77,24 @@ def test_repeated_call_is_not_planned_again(monkeypatch):
     monkeypatch.setattr(tiles, "choose", None)
     assert_matches_reference(linear(r, 70, 64, 64, residual=True))
     assert_matches_reference(shared)
+
+
+@pytest.mark.gpu
+def test_wrapper_skips_the_dispatcher_only_where_nothing_could_tell(monkeypatch):
+    r = Random("cuda", F16)
+    input, weight = r(70, 64), r.weight(64, 64).requires_grad_()
+    expected = ops.linear(input, weight, activation="relu")
+    with monkeypatch.context() as patches:
+        patches.setattr(recording, "call", None)
+        assert torch.equal(ops.linear(input.clone(), weight, None, "relu"), expected)
+    with torch.enable_grad():
+        assert ops.linear(input, weight, activation="relu").requires_grad
+    with FlopCounterMode(
+        display=False, custom_mapping={torch.ops.encfuse.linear: lambda *_, **__: 1}
+    ) as seen:
+        for _ in range(2):
+            ops.linear(input, weight, activation="relu")
+    assert seen.get_total_flops() == 2
 
 
 @pytest.mark.gpu

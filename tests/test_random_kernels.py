@@ -4,11 +4,10 @@ import pytest
 import sanitize
 import torch
 from random_calls import meta_calls, random_call, seeds
-from references import defined_values, fp8_allowance, widened
-from samples import arguments
+from references import defined_values, exact_result, fp8_allowance
 from serving import launched_kernels
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from encfuse.ops.op import OPS
 from encfuse.passes.nodes import tensors_in
@@ -22,10 +21,9 @@ def results(call, scattered):
     with launched_kernels() as launched:
         ours = call.overload(*scattered)
     assert launched and set(launched) <= call.kernels()
-    wide = tree_map(widened, arguments(call))
     # cuDNN would compile a kernel for every shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        outputs = ours, call.reference(), type(call)(*wide).reference()
+        outputs = ours, call.reference(), exact_result(call)
     triples = zip(*(defined_values(call, output) for output in outputs), strict=True)
     return [[x.reshape(-1, x.shape[-1]) for x in three] for three in triples]
 
