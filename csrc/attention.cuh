@@ -245,7 +245,7 @@ struct Attention {
       Accumulator<kKeys> scores;
       if constexpr (kWarpsWorkAlone) {
         scores = {};
-#pragma unroll 1
+#pragma unroll(kSplitsKeys ? kChannels / kStepDepth : 1)
         for (int channel = 0; channel < kChannels; channel += kStepDepth) {
           const Square own = Square::load(Queries{queries}, (warp_row - tile_row) & 0x30, channel);
           warp_mma::times_transposed(scores, own, Keys{stage.keys}, channel);
@@ -319,7 +319,7 @@ struct Attention {
     // Adds the other warpgroups' shares of the keys to the first's.
     ENCFUSE_DEVICE void merge(Partial* partials, int warp) {
       constexpr int kQuads = kChannels / 8;
-      const int thread = threadIdx.x % (4 * kWarpSize);
+      const int thread = (warp_row - tile_row) / kWarpRows * kWarpSize + lane_index();
       auto& [_, maxima, sums] = softmax;
       if (warp >= 4) {
         Partial& mine = partials[warp / 4 - 1];
@@ -397,7 +397,9 @@ struct Attention {
 
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
     const int warpgroup = warp / 4;
-    int warp_row = warp % 4 * kWarpRows;
+    // A warp stays on one quarter of the multiprocessor, and in a short or causal tile some rows are more
+    // work than others. So warps that work alone take different rows, by warpgroup and by item.
+    int warp_row = (warp + (kWarpsWorkAlone ? warpgroup : 0)) % 4 * kWarpRows;
     Cursor cursor{p.stages}, query_cursor{kQuerySlots};
     int next_tile = warpgroup;  // counted from the first tile of the current item
     let_successor_start();
@@ -442,7 +444,6 @@ struct Attention {
         handoff.release();
       }
       next_tile -= item.tiles;
-      // A short last tile would otherwise always load the same quarter of the multiprocessor.
       if constexpr (kWarpsWorkAlone) warp_row = (warp_row + kWarpRows) % kWarpgroupRows;
     });
   }

@@ -13,13 +13,13 @@ ENCFUSE_DEVICE void let_successor_start() { asm volatile("griddepcontrol.launch_
 
 ENCFUSE_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Memory that a grid brings into L2 for a later kernel, each block its share.
+// Memory that a grid brings into L2 for a later kernel, in shares.
 struct Prefetch {
   const uint8_t* start;
-  int bytes, bytes_per_block;
+  int bytes, share_bytes;
 
-  ENCFUSE_DEVICE void issue() const {
-    const int first = blockIdx.x * bytes_per_block, size = min(bytes_per_block, bytes - first);
+  ENCFUSE_DEVICE void issue(int share) const {
+    const int first = share * share_bytes, size = min(share_bytes, bytes - first);
     if (size > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + first), "r"(size));
   }
 };

@@ -26,8 +26,9 @@ struct LayerNormParams {
   int has_next_norm;
   BoundsAddresses input_bounds, copy_bounds[kMaxCopies];
   void* copies[kMaxCopies];  // each may be null
-  float* scales;             // this and `has_norm` are for rows that go to FP8
+  float* scales;             // this and the next two are for rows that go to FP8
   int has_norm;
+  int input_is_ready;    // no kernel still in flight writes it
   const int* live_rows;  // for `Counted`
 };
 
@@ -105,6 +106,7 @@ struct LayerNorm {
 #pragma unroll
     for (int i = 0; i < kVectors * 8; ++i) ceiling = fmaxf(ceiling, fabsf(vectors[i / 8][i % 8]));
     const Scale scale(Row::template reduce<2>(ceiling, [](float a, float b) { return fmaxf(a, b); }));
+    wait_for_predecessor();
     for_each_vector([&](int i, int column) {
       auto at = [&](int k) { return vectors[i][k] * scale.reciprocal; };
       auto word = [&](int k) { return pack_e4m3(at(k), at(k + 1), at(k + 2), at(k + 3)); };
@@ -131,7 +133,7 @@ struct LayerNorm {
       });
     }
     const float per_element = 1.0f / p.width;
-    wait_for_predecessor();
+    if (!std::is_same_v<Source, ToFp8> || !p.input_is_ready) wait_for_predecessor();
 
     Vector<T> values[kVectors] = {};
     Vector<Weight> weights[kVectors] = {}, biases[kVectors] = {};

@@ -125,9 +125,15 @@ struct Linear {
     for (panel = 0; panel < preloaded; ++panel) load_input(panel, panel);
 
     Cursor cursor = preloaded < p.stages ? Cursor{p.stages, preloaded} : Cursor{p.stages, 0, 1};
+    // Later kernels' weights go a step at a time, or they would hold up this one's loads.
+    auto prefetch_step = [&](int step) {
+#pragma unroll
+      for (const Prefetch& weight : p.later_weights) weight.issue(blockIdx.x * p.prefetch_steps + step);
+    };
     for (int index = 1;; ++index) {
 #pragma unroll 1
       for (; panel < t.panels; ++panel, cursor.advance()) {
+        if (t.panels - panel < p.prefetch_steps) prefetch_step(t.panels - panel);
         shared.handoffs[cursor.slot].wait_until_empty(cursor);
         load_weight(panel, cursor.slot);
         load_input(panel, cursor.slot);
@@ -136,8 +142,7 @@ struct Linear {
       t = tile(p, index);
       panel = 0;
     }
-#pragma unroll
-    for (const Prefetch& weight : p.later_weights) weight.issue();
+    prefetch_step(0);
   }
 
   // Teams that have shared a tile's depth share the columns of its epilogue.
@@ -186,15 +191,34 @@ struct Linear {
     }
   }
 
-  // Runs `issue`, which is as `multiply`, in this team's turn at the tensor cores, and waits for the sums.
+  // For the loops that work on their sums after every stage.
+  using StageTurns = Turns<kIsFp32 || kScalesStages ? Block::kComputeWarps / 4 : 1>;
+
   template <class Issue>
+  static ENCFUSE_DEVICE void multiply_stage(const Params& p, Shared& shared, Cursor& cursor,
+                                            int warpgroup_row, Accumulator<kTeamColumns>& sums, Issue issue) {
+    const int warpgroup = warpgroup_row / kWarpgroupRows;
+    Handoff& handoff = shared.handoffs[cursor.slot];
+    handoff.wait_until_full(cursor);
+    StageTurns::take(warpgroup);
+    wgmma::begin();
+    issue(Panel::at(shared.stage(p, cursor.slot)));
+    wgmma::commit();
+    StageTurns::pass(warpgroup);
+    cursor.advance();
+    wgmma::wait();
+    sums.pin();
+    handoff.template release<kClusterSize>();
+  }
+
+  // Multiplies in this team's turn at the tensor cores, and waits for the sums.
   static ENCFUSE_DEVICE void take_turn(const Params& p, Shared& shared, Cursor& cursor, int index, int team,
-                                       int panels, Sums& sums, Issue issue) {
+                                       int panels, int warpgroup_row, Sums& sums) {
     if (Tiles::kTeams == 2 && index > 0) {
       cursor.advance(panels);  // the other team's; depth is never split between two teams
       cutlass::arch::NamedBarrier::sync(kComputeThreads, team);
     }
-    const int last_slot = issue();
+    const int last_slot = multiply(p, shared, cursor, panels, warpgroup_row, sums);
     if (Tiles::kTeams == 2 && has_tile(p, index + 1))
       cutlass::arch::NamedBarrier::arrive(kComputeThreads, 1 - team);
     wgmma::wait();
@@ -213,6 +237,7 @@ struct Linear {
                                                                              : 0);
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
+    StageTurns::open(warp / 4);
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
@@ -225,7 +250,6 @@ struct Linear {
       let_successor_start();
       if constexpr (!kInPieces) epilogue.start();
 
-      auto plainly = [&] { return multiply(p, shared, cursor, t.panels, warpgroup_row, sums); };
       if constexpr (kIsFp32) {
         Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
       } else if constexpr (kIsFp8<Operand>) {
@@ -233,15 +257,14 @@ struct Linear {
 #pragma unroll
         for (auto& slab : sums) slab = {};
         if constexpr (kScalesStages) {
-          take_turn(p, shared, cursor, index, team, t.panels, sums,
-                    [&] { return scales.multiply(p, shared, cursor, sums); });
+          scales.multiply(p, shared, cursor, warpgroup_row, sums[0]);
         } else {
-          take_turn(p, shared, cursor, index, team, t.panels, sums, plainly);
+          take_turn(p, shared, cursor, index, team, t.panels, warpgroup_row, sums);
         }
         // Without a branch, ptxas defers these products, and spills the scales that they wait with.
         if (p.rows > 0) scales.unscale(sums);
       } else {
-        take_turn(p, shared, cursor, index, team, t.panels, sums, plainly);
+        take_turn(p, shared, cursor, index, team, t.panels, warpgroup_row, sums);
       }
       if constexpr (kInPieces) epilogue.start();  // there were no registers for it before
       if (kInPieces && has_tile(p, index + 1)) {

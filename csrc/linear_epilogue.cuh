@@ -21,7 +21,7 @@ struct LinearParams {
   Prefetch later_weights[4];
   int rows, columns, panels;
   Divisor column_tiles, products, splits;
-  int tile_rows, tiles, panels_per_split, stages;
+  int tile_rows, tiles, panels_per_split, stages, prefetch_steps;
   int weights_are_ready;  // no kernel still in flight writes them or the biases
   BoundsAddresses bounds[kMaxProducts];
   const void* head_weights[kMaxProducts];  // this and the next three are for NormedHeads

@@ -13,17 +13,15 @@ namespace encfuse {
 // `multiply(is_left_low, is_right_low, step, accumulate)` issues one product.
 template <class Multiply>
 ENCFUSE_DEVICE void issue_three_products(Multiply multiply) {
-  wgmma::begin();
 #pragma unroll
   for (int i = 0; i < 3 * kPanelSteps; ++i)
     multiply(i / kPanelSteps == 0, i / kPanelSteps == 1, i % kPanelSteps, i > 0);
-  wgmma::commit();
 }
 
 // For few rows, where a pass of its own over the weight would take longer than the product. It is computed
 // transposed, so that the tensor cores' 64 rows are the weight's and none is wasted. A warpgroup cuts the
 // weight in its registers, and the input in place; the input's low pieces go below the weight.
-template <int kRows>
+template <class Teams, int kRows>
 ENCFUSE_DEVICE void multiply_pieces(Accumulator<kRows>& fresh, uint8_t* stage, int warp) {
   constexpr int kLowRow = kRows + kWarpgroupRows, kWarpgroupThreads = 4 * kWarpSize;
   constexpr int kPackets = ceil_div(kRows, 16);
@@ -49,11 +47,14 @@ ENCFUSE_DEVICE void multiply_pieces(Accumulator<kRows>& fresh, uint8_t* stage, i
     left[step].high.pin(), left[step].low.pin();
   }
   fence_async_proxy();
-  cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 1 + warp / 4);
+  Teams::take(warp / 4);  // which also waits for the warpgroup's own stores
+  wgmma::begin();
   issue_three_products([&](bool is_left_low, bool is_right_low, int step, bool accumulate) {
     const Panel right = Panel::at(stage).down(is_right_low * kLowRow).at_step(step);
     wgmma::times_transposed<tf32>(fresh, is_left_low ? left[step].low : left[step].high, right, accumulate);
   });
+  wgmma::commit();
+  Teams::pass(warp / 4);
 }
 
 // For many rows, which halve.cuh has prepared. Each operand's low halves are `*_rows` below its high ones.
@@ -100,7 +101,7 @@ struct Fp32Loop {
 #pragma unroll 1
     for (int panel = first; panel < t.panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
       shared.handoffs[own.slot].wait_until_full(own);
-      multiply_pieces(fresh, shared.stage(p, own.slot), warp);
+      multiply_pieces<typename Linear::StageTurns>(fresh, shared.stage(p, own.slot), warp);
       wgmma::wait();
       fresh.pin();
       shared.handoffs[own.slot].release();
@@ -125,19 +126,14 @@ struct Fp32Loop {
     }
   }
 
-  // `fresh` ends as the last stage's sums. One warpgroup adds while the other multiplies.
+  // `fresh` ends as the last stage's sums.
   static ENCFUSE_DEVICE void add_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
                                         int warpgroup_row, Slab& totals, Slab& fresh) {
 #pragma unroll 1
     do {
-      const Panel stage = Panel::at(shared.stage(p, cursor.slot));
-      Handoff& handoff = shared.handoffs[cursor.slot];
-      handoff.wait_until_full(cursor);
-      multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
-      cursor.advance();
-      wgmma::wait();
-      fresh.pin();
-      handoff.template release<Tiles::kClusterSize>();
+      Linear::multiply_stage(p, shared, cursor, warpgroup_row, fresh, [&](Panel stage) {
+        multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
+      });
       totals += fresh;
     } while (--panels > 0);
   }
@@ -157,14 +153,13 @@ struct Fp32Loop {
       add_pieces(p, shared, cursor, t, warp);
       cutlass::arch::NamedBarrier::sync(Linear::kComputeThreads, 0);
       add_teams(p, shared, warp, sums[0]);
-      doubtful = plain.all_unless_finite(sums[0]);
     } else {
       Slab totals{}, last;
       add_halves(p, shared, cursor, t.panels, warp / 4 * kWarpgroupRows, totals, last);
       epilogue.load_bias(sums);
       doubtful = plain.unscale(totals, last, t.panels, sums[0]);
     }
-    if (p.is_plain) doubtful = plain.kAllBlocks;
+    if (p.is_plain || !plain.are_finite(sums[0])) doubtful = plain.kAllBlocks;
     if (doubtful) {
       Sums starts;
       epilogue.load_bias(starts);

@@ -61,59 +61,40 @@ class Fp8Scales {
     if constexpr (kByStage) look_ahead(1, p.panels);
   }
 
-  // As `Linear::multiply`. The sums are kept in units of the current stage's scale: one slab changes its
-  // units between the products of the other.
-  ENCFUSE_DEVICE int multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor, Sums& sums) {
-    static_assert(Tiles::kSlabs == 2 && Tiles::kTeamWarpgroups == 1);
+  // The main loop for a scale at each stage. The sums are kept in units of the current one.
+  ENCFUSE_DEVICE void multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor,
+                               int warpgroup_row, Slab& sums) {
+    static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1);
     // A scale far below its row's largest is raised, which changes nothing and keeps the sums finite.
-    float least_scale = 0x1p-126f, ratio;
+    float least_scale = 0x1p-126f;
     auto move_to = [&](float next) {
       if (fabsf(next) < least_scale) next = least_scale;
       least_scale = fmaxf(least_scale, 0x1p-40f * fabsf(next));
-      ratio = __fdividef(scale, next), scale = next;
+      const float ratio = __fdividef(scale, next);
+      scale = next;
+      return ratio;
     };
-    auto issue = [&](int slab, Panel stage, int first_step, int end_step) {
-      wgmma::begin();
-#pragma unroll
-      for (int step = first_step; step < end_step; ++step) {
-        wgmma::times_transposed<e4m3>(sums[slab], stage.down(slab * kWarpgroupRows).at_step(step),
-                                      stage.down(p.tile_rows).at_step(step));
-      }
-      wgmma::commit();
-    };
-    auto change_units = [&](int slab) {
-      const float ratios[] = {of_row(ratio, slab, 0), of_row(ratio, slab, 1)};
-      sums[slab].pin();
-#pragma unroll
-      for (int i = 0; i < Slab::kSize; ++i) sums[slab][i] *= ratios[Slab::half(i)];
-      sums[slab].pin();
-    };
-
     move_to(scale);
-    sums[0].pin();
-    bool is_full = false;
 #pragma unroll 1
-    for (int panel = 0, previous = -1;;) {
+    for (int first = 0; first < p.panels; first += kStagesAhead) {
       float upcoming[kStagesAhead];
 #pragma unroll
       for (int i = 0; i < kStagesAhead; ++i) upcoming[i] = ahead[i];
-      look_ahead(panel + 1 + kStagesAhead, p.panels);
+      look_ahead(first + 1 + kStagesAhead, p.panels);
 #pragma unroll
-      for (const float next : upcoming) {
-        const Panel stage = Panel::at(shared.stage(p, cursor.slot));
-        if (!is_full) shared.handoffs[cursor.slot].wait_until_full(cursor);
-        issue(0, stage, 0, kPanelSteps);
-        if (previous >= 0) shared.handoffs[previous].template release<Tiles::kClusterSize>();
-        change_units(1);
-        issue(1, stage, 0, kPanelSteps / 2);
-        move_to(next);
-        previous = cursor.slot, cursor.advance();
-        wgmma::wait<1>();
-        change_units(0);
-        issue(1, stage, kPanelSteps / 2, kPanelSteps);
-        is_full = shared.handoffs[cursor.slot].is_full(cursor);
-        wgmma::wait();  // ptxas would serialise all products if one outlived its stage
-        if (++panel == p.panels) return previous;
+      for (int i = 0; i < kStagesAhead; ++i) {
+        if (first + i >= p.panels) break;
+        const float ratio = move_to(upcoming[i]), ratios[] = {of_row(ratio, 0, 0), of_row(ratio, 0, 1)};
+        sums.pin();
+        Linear::multiply_stage(p, shared, cursor, warpgroup_row, sums, [&](Panel stage) {
+#pragma unroll
+          for (int step = 0; step < kPanelSteps; ++step) {
+            wgmma::times_transposed<e4m3>(sums, stage.down(warpgroup_row).at_step(step),
+                                          stage.down(p.tile_rows).at_step(step));
+          }
+        });
+#pragma unroll
+        for (int k = 0; k < Slab::kSize; ++k) sums[k] *= ratios[Slab::half(k)];
       }
     }
   }

@@ -29,6 +29,8 @@ template <class T, int kWidth, int kWarpgroups, Activation kActivation>
 struct Mlp {
   using Params = MlpParams;
   using Block = Roles<kWarpgroups, 1>;
+  // A turn is one step's second product and the next step's first. Three warpgroups do better without.
+  using Order = Turns<kWarpgroups == 2 ? 2 : 1>;
   using Strip = Strips<T, kWidth>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
   static constexpr int kUnits = kPanelColumns<T>;
@@ -119,8 +121,9 @@ struct Mlp {
   }
 
   // Adds the MLP of the warpgroup's normalised rows to `sums`.
-  static ENCFUSE_DEVICE void multiply(const Params& p, Shared& shared, Cursor& cursor, const Panels& input,
+  static ENCFUSE_DEVICE void multiply(const Params& p, Shared& shared, Cursor& cursor, int warpgroup,
                                       Accumulator<kWidth>& sums) {
+    const Panels& input = shared.inputs[warpgroup];
     const T* up_bias = static_cast<const T*>(p.up_bias);
     auto next_stage = [&] {
       shared.handoffs[cursor.slot].wait_until_full(cursor);
@@ -135,19 +138,25 @@ struct Mlp {
         const int panel = step / kPanelSteps;
         wgmma::times_transposed<T>(
             hidden, Panel::at(input).down(panel * kWarpgroupRows).at_step(step % kPanelSteps),
-            Panel::at(shared.stage(slot)).down(panel * kUnits).at_step(step % kPanelSteps), step > 0);
+            Panel::at(shared.stage(slot)).down(panel * kUnits).at_step(step % kPanelSteps));
       }
       wgmma::commit();
     };
 
-    sums.pin();
+    auto bias_from = [&](int unit) {
+      return BiasRow<T, kUnits>::load(up_bias ? up_bias + unit : nullptr, p.hidden - unit);
+    };
+
+    bias_from(0).fill(hidden);
+    hidden.pin(), sums.pin();
     int down_slot = -1, unit = 0;
 #pragma unroll 1
     do {
       const int up_slot = next_stage();
       wgmma::begin();
       start_up(up_slot);
-      const auto bias = BiasRow<T, kUnits>::load(up_bias ? up_bias + unit : nullptr, p.hidden - unit);
+      if (unit > 0) Order::pass(warpgroup);
+      const auto next_bias = bias_from(unit + kUnits);
       wgmma::wait();
       hidden.pin();
       shared.handoffs[up_slot].release();
@@ -156,10 +165,13 @@ struct Mlp {
       Fragment activated[kUnits / kStepDepth];
 #pragma unroll
       for (int step = 0; step < kUnits / kStepDepth; ++step) {
-        activated[step] = Fragment::of<T>(
-            [&](int i) { return activate<kActivation, T>(hidden[8 * step + i] + bias[8 * step + i]); });
+        activated[step] =
+            Fragment::of<T>([&](int i) { return activate<kActivation, T>(hidden[8 * step + i]); });
       }
+      next_bias.fill(hidden);
+      hidden.pin();
       down_slot = next_stage();
+      if (unit + kUnits < p.hidden) Order::take(warpgroup);
       wgmma::begin();
 #pragma unroll
       for (int step = 0; step < kUnits / kStepDepth; ++step) {
@@ -176,6 +188,7 @@ struct Mlp {
     const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
     Panels& input = shared.inputs[warpgroup];
     Cursor cursor{p.stages};
+    Order::open(warpgroup);
     wait_for_predecessor();
     let_successor_start();
 
@@ -184,6 +197,7 @@ struct Mlp {
         for (int i = 0; i < 2 * ceil_div(p.hidden, kUnits); ++i, cursor.advance()) {
           shared.handoffs[cursor.slot].wait_until_full(cursor);
           shared.handoffs[cursor.slot].release();
+          if (i > 0 && i % 2 == 0) Order::take(warpgroup), Order::pass(warpgroup);
         }
         return;
       }
@@ -206,7 +220,7 @@ struct Mlp {
       fence_async_proxy();
       cutlass::arch::NamedBarrier::sync(4 * kWarpSize, warpgroup);
 
-      multiply(p, shared, cursor, input, sums);
+      multiply(p, shared, cursor, warpgroup, sums);
 
       // The rows are read again, from L2, because there is no register to keep them in.
       x = Rows::load(source, rows);

@@ -108,6 +108,27 @@ class Handoff {
   }
 };
 
+// Warpgroups that issue their products in a fixed order. Left alone, they share the tensor cores evenly, so
+// they all finish together, and then all leave them idle together.
+template <int kWarpgroups>
+struct Turns {
+  static constexpr int kFirstBarrier = 4, kThreads = 2 * 4 * kWarpSize;
+
+  // Once, by every warpgroup.
+  static ENCFUSE_DEVICE void open(int warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass(warpgroup);
+  }
+
+  static ENCFUSE_DEVICE void take(int warpgroup) {
+    if constexpr (kWarpgroups > 1) cutlass::arch::NamedBarrier::sync(kThreads, kFirstBarrier + warpgroup);
+  }
+
+  static ENCFUSE_DEVICE void pass(int warpgroup) {
+    const int next = warpgroup == kWarpgroups - 1 ? 0 : warpgroup + 1;
+    if constexpr (kWarpgroups > 1) cutlass::arch::NamedBarrier::arrive(kThreads, kFirstBarrier + next);
+  }
+};
+
 constexpr int kMaxStages = 16;
 
 // Runs `initialise` on one thread, and makes its barriers visible to the block, the cluster and the copy

@@ -17,6 +17,21 @@ struct PlainOperands {
 
   ENCFUSE_DEVICE int row(int own) const { return min(first_row + own, rows - 1); }
 
+  // Calls `visit(i, column, row's ceiling, column's ceiling)` for each of an accumulator's elements.
+  template <class Visit>
+  ENCFUSE_DEVICE void with_ceilings(Visit visit) const {
+    using Sums = Accumulator<kColumns>;
+    const float of_rows[] = {input.ceilings[row(Sums::row(0))], input.ceilings[row(Sums::row(2))]};
+#pragma unroll
+    for (int first = 0; first < Sums::kSize; first += 4) {
+      const int which = 2 * first / kWeightColumns,
+                column = first_column + Sums::column(first) - which * kWeightColumns;
+      const auto of_columns = Vector<f32, 2>::load(weights[which].ceilings + min(column, columns - 2));
+#pragma unroll
+      for (int i = first; i < first + 4; ++i) visit(i, column, of_rows[Sums::half(i)], of_columns[i % 2]);
+    }
+  }
+
   // Adds the scaled `totals` to `sums`. Returns a bit for each 16 columns in which a result is in doubt.
   //
   // A number below 2^-17 of its row's ceiling has lost bits, which outweigh fp32's rounding only in a result
@@ -25,32 +40,30 @@ struct PlainOperands {
                                   int stages, Accumulator<kColumns>& sums) const {
     constexpr float kUnscale = 1.0f / (1 << 2 * kLog2ScaledCeiling);
     const float small = 0x1p14f * sqrtf(stages);
-    const float units[] = {input.ceilings[row(sums.row(0))] * kUnscale,
-                           input.ceilings[row(sums.row(2))] * kUnscale};
+    auto size = [&](int i) { return fmaxf(fabsf(totals[i]), fabsf(last[i])); };
+    float smallest[2] = {small, small};
+#pragma unroll
+    for (int i = 0; i < sums.kSize; ++i) smallest[i % 2] = fminf(smallest[i % 2], size(i));
     unsigned doubtful = 0;
-#pragma unroll
-    for (int first = 0; first < sums.kSize; first += 4) {
-      const int which = 2 * first / kWeightColumns,
-                column = first_column + sums.column(first) - which * kWeightColumns;
-      const auto ceilings = Vector<f32, 2>::load(weights[which].ceilings + min(column, columns - 2));
-#pragma unroll
-      for (int i = first; i < first + 4; ++i) {
-        sums[i] = fmaf(totals[i] * units[sums.half(i)], ceilings[i % 2], sums[i]);
-        const bool has_terms = units[sums.half(i)] > 0.0f & ceilings[i % 2] > 0.0f;
-        const bool is_small = has_terms & fabsf(totals[i]) < small & fabsf(last[i]) < small;
+    if (__any_sync(kAllLanes, fminf(smallest[0], smallest[1]) < small)) {  // mostly zeros, or a tile's edge
+      with_ceilings([&](int i, int column, float of_row, float of_column) {
         const bool is_inside = first_row + sums.row(i) < rows & column < columns;
-        if (is_inside & (is_small | !isfinite(sums[i]))) doubtful |= 1 << i / 8;
-      }
+        if (is_inside & of_row > 0.0f & of_column > 0.0f & size(i) < small) doubtful |= 1 << i / 8;
+      });
+      doubtful = __reduce_or_sync(kAllLanes, doubtful);
     }
-    return __reduce_or_sync(kAllLanes, doubtful);
+    with_ceilings([&](int i, int, float of_row, float of_column) {
+      sums[i] = fmaf(totals[i] * (of_row * kUnscale), of_column, sums[i]);
+    });
+    return doubtful;
   }
 
-  // For pieces, which lose nothing but infinities.
-  static ENCFUSE_DEVICE unsigned all_unless_finite(const Accumulator<kColumns>& sums) {
+  // Pieces and halves both turn an infinity into a NaN.
+  static ENCFUSE_DEVICE bool are_finite(const Accumulator<kColumns>& sums) {
     float zeros[4] = {};
 #pragma unroll
     for (int i = 0; i < sums.kSize; ++i) zeros[i % 4] = fmaf(sums[i], 0.0f, zeros[i % 4]);
-    return __any_sync(kAllLanes, (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) != 0.0f) ? kAllBlocks : 0;
+    return !__any_sync(kAllLanes, (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) != 0.0f);
   }
 
   // 16 columns of results in plain fp32.

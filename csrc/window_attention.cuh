@@ -165,20 +165,11 @@ struct WindowAttention {
       }
       return;
     }
-    // Such a block has one window, so its second stage can hold the head's entries side by side.
-    T* entries = shared.stages[1].queries[0];
-    const int first = min(first_query, kTokens) * kTokens,
-              end = min(first_query + kQueries, kTokens) * kTokens;
-    for (int i = first + 16 * threadIdx.x; i < end; i += 16 * kThreads) prefetch(p.bias.index + i);
-    for (int i = threadIdx.x; i < p.bias.entries; i += kThreads)
-      entries[i] = static_cast<const T*>(p.bias.table)[i * p.bias.heads + head];
-    __syncthreads();
-    const BiasSource near{entries, p.bias.index, p.bias.entries, 1};
     bool is_valid = true;
 #pragma unroll 4
     for (int step = 0; step < kSteps; ++step) {
       own[step][lane_index()] =
-          near.gather<T, kTokens>(0, first_query + warp * kWarpRows, step * kStepDepth, is_valid);
+          p.bias.gather<T, kTokens>(head, first_query + warp * kWarpRows, step * kStepDepth, is_valid);
     }
     if (!is_valid) __trap();
   }
@@ -288,7 +279,7 @@ struct WindowAttention {
   ENCFUSE_DEVICE void walk(int index) const {
     // Rows and channels past the window and the head are never loaded, and must not hold NaNs.
     if constexpr (kTokens % kStepDepth || kHeadSize % kStepDepth) {
-      for (int i = threadIdx.x; i < (p.gathered_bias ? 2 : 1) * sizeof(Stage) / 16; i += kThreads)
+      for (int i = threadIdx.x; i < sizeof(shared.stages) / 16; i += kThreads)
         reinterpret_cast<uint4*>(shared.stages)[i] = {};
     }
     for (int i = threadIdx.x; i < sizeof(shared.sides); i += kThreads) shared.sides[i] = side(p, i);

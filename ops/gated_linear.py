@@ -61,7 +61,10 @@ class GatedLinear(Op[Tensor]):
             is_clipped=bool(self.bounds),
         )
         if len(self.inputs) == 2:
-            return [plain, dataclasses.replace(plain, activation=self.activation, combine="multiply")]
+            return [
+                dataclasses.replace(plain, activation=self.activation),
+                dataclasses.replace(plain, combine="multiply"),
+            ]
         shape = dataclasses.replace(plain.shape, gated=True)
         return [dataclasses.replace(plain, shape=shape, activation=self.activation, combine="gate")]
 
@@ -74,9 +77,9 @@ class GatedLinear(Op[Tensor]):
         if not first:
             last.launch(self.inputs, self.weights, self.biases, [outputs], bounds=(gate, up, result))
             return
-        first[0].launch(self.inputs[1:], self.weights[1:], self.biases[1:], [outputs], bounds=(up,))
+        first[0].launch(self.inputs[:1], self.weights[:1], self.biases[:1], [outputs], bounds=(gate,))
         last.launch(
-            self.inputs[:1], self.weights[:1], self.biases[:1], [outputs], outputs, bounds=(gate, up, result)
+            self.inputs[1:], self.weights[1:], self.biases[1:], [outputs], outputs, bounds=(up, up, result)
         )
 
 

@@ -14,6 +14,7 @@ from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
 
 MAX_WIDTH = 256
 _TILE_ROWS = 64
+_MOST_HIDDEN_BYTES = 128 * 2**20
 
 
 _Params = parameters(
@@ -116,32 +117,47 @@ class Mlp(Op[list[Tensor]]):
         tiles = ceil_div(row_count(self.input), _TILE_ROWS)
         return self._can_fuse() and 4 * tiles > driver.multiprocessors(self.input.device)
 
-    def _products(self) -> tuple[product.Product, product.Product]:
+    def _products(self, row_count: int) -> tuple[product.Product, product.Product]:
         up = product.Product.of(self.input, [self.up_weight], self.activation)
+        up.shape = dataclasses.replace(up.shape, rows=row_count)
         shape = dataclasses.replace(up.shape, columns=up.shape.depth, depth=up.shape.columns)
         return up, product.Product(up.dtype, up.device, shape, "none", "add", self._next_norm())
 
-    def kernels(self) -> set[Kernel]:
-        up, down = self._products()
-        separate = (
+    def _slices(self) -> list[int]:
+        """The rows of each. A whole hidden layer, and its halves, would take more memory than all else."""
+        if is_symbolic(count := row_count(self.input)):
+            return [count]
+        parts = max(ceil_div(count * len(self.up_weight) * self.input.element_size(), _MOST_HIDDEN_BYTES), 1)
+        return [(count + part) // parts for part in range(parts)]
+
+    def _separate_kernels(self, row_count: int) -> set[Kernel]:
+        up, down = self._products(row_count)
+        return (
             up.kernels()
             | down.kernels()
-            | rows.norm_kernels(up.dtype, self._norm(), up.shape.rows, up.shape.depth)
+            | rows.norm_kernels(up.dtype, self._norm(), row_count, up.shape.depth)
         )
-        if self._can_fuse() and is_symbolic(up.shape.rows):
+
+    def kernels(self) -> set[Kernel]:
+        separate = {kernel for count in self._slices() for kernel in self._separate_kernels(count)}
+        if self._can_fuse() and is_symbolic(row_count(self.input)):
             return separate | {self._kernel()}
         return {self._kernel()} if self._is_worth_fusing() else separate
 
     def launch(self, outputs: list[Tensor]) -> None:
-        (self._launch_fused if self._is_worth_fusing() else self._launch_separately)(outputs)
+        if self._is_worth_fusing():
+            self._launch_fused(outputs)
+            return
+        counts = self._slices()
+        hidden = driver.scratch(outputs[0], (max(counts), len(self.up_weight)))
+        for input, *results in zip(*(matrix(x).split(counts) for x in (self.input, *outputs)), strict=True):
+            self._launch_separately(input, hidden[: len(input)], *results)
 
-    def _launch_separately(self, outputs: list[Tensor]) -> None:
-        up, down = self._products()
-        total, *normed = outputs
-        hidden = driver.scratch(total, (up.shape.rows, up.shape.columns))
-        rows.normalise(matrix(self.input), self._norm(), total)
+    def _launch_separately(self, input: Tensor, hidden: Tensor, total: Tensor, *normed: Tensor) -> None:
+        up, down = self._products(len(input))
+        rows.normalise(input, self._norm(), total)
         up.launch([total], [self.up_weight], [self.up_bias], [hidden])
-        down.launch([hidden], [self.down_weight], [self.down_bias], [total], self.input, *normed)
+        down.launch([hidden], [self.down_weight], [self.down_bias], [total], input, *normed)
 
     def _launch_fused(self, outputs: list[Tensor]) -> None:
         hidden, width = self.up_weight.shape

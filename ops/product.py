@@ -44,7 +44,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class _Prefetch(ctypes.Structure):
-    _fields_ = (("start", Pointer), ("bytes", Int), ("bytes_per_block", Int))
+    _fields_ = (("start", Pointer), ("bytes", Int), ("share_bytes", Int))
 
 
 _Params = parameters(
@@ -64,6 +64,7 @@ _Params = parameters(
     tiles=Int,
     panels_per_split=Int,
     stages=Int,
+    prefetch_steps=Int,
     weights_are_ready=Int,
     bounds=Bounds * MAX_PRODUCTS,
     head_weights=Pointer * MAX_PRODUCTS,
@@ -298,7 +299,7 @@ class Product:
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
             later_weights=tuple(
-                (start, size, round_up(ceil_div(size, plan.blocks), 128))
+                (start, size, round_up(ceil_div(size, plan.blocks * plan.prefetch_steps()), 128))
                 for start, size in lookahead.spans_after(weights)
             ),
             rows=shape.rows,
@@ -311,6 +312,7 @@ class Product:
             tiles=plan.tiles,
             panels_per_split=plan.panels_per_split,
             stages=plan.stages,
+            prefetch_steps=plan.prefetch_steps(),
             weights_are_ready=lookahead.are_ready(*loaded[count:], *biases),
             depth=shape.depth,
             is_plain=any(shape.rows < below and shape.depth <= depth for below, depth in _PLAIN_DEPTHS),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from encfuse.ops import checks, driver
+from encfuse.ops import checks, driver, lookahead
 from encfuse.ops.kernel import (
     Bounds,
     Divisor,
@@ -51,6 +51,7 @@ _Params = parameters(
     copies=Pointer * MAX_COPIES,
     scales=Pointer,
     has_norm=Int,
+    input_is_ready=Int,
     live_rows=Pointer,
 )
 
@@ -204,6 +205,7 @@ def quantise(
 ) -> None:
     """`values * scales` is `norm(matrix)`, rounded to FP8."""
     fields = {"scales": scales.data_ptr(), "has_norm": norm is not None}
+    fields["input_is_ready"] = norm is None and lookahead.are_ready(matrix)
     _launch("ToFp8", matrix, None, None, _unrounded(norm), values, live_rows, **fields)
 
 

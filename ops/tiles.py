@@ -50,8 +50,9 @@ FEW_ROWS = (
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
 IN_PIECES = tuple(Tiling(rows, 64, 1, 1, 1, 2, depth_teams=2) for rows in (32, 40, 48))
 
-# FP8's main loop is too short to leave an epilogue unhidden.
-IN_FP8 = MANY_ROWS[1:3]
+# With a scale for each stage, two warpgroups must be at work on the same one.
+SCALED_BY_ROW = MANY_ROWS[1:3]
+SCALED_BY_STAGE = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192, 256))
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
 
@@ -82,6 +83,11 @@ class Plan:
     blocks: int
     stages: int
     shared_bytes: int
+
+    def prefetch_steps(self) -> int:
+        """Cutting pieces leaves L2 time to spare, so each load that waits for a stage takes a step too."""
+        has_time = self.tiling.depth_teams > 1 and self.tiles == self.blocks
+        return 1 + has_time * max(self.panels_per_split - self.stages, 0)
 
 
 def is_halved(tiling: Tiling, shape: Shape) -> bool:
@@ -158,7 +164,7 @@ def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.quantises:
         return (QUANTISING[shape.gated],)
     if shape.operand is Operand.E4M3:
-        return IN_FP8
+        return SCALED_BY_STAGE if shape.scaled_by_stage else SCALED_BY_ROW
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
     tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)

@@ -203,8 +203,7 @@ class WindowAttention(Op[Tensor]):
         walkers = min(max(driver.multiprocessors(device) * plan.blocks_per_sm // blocks_per_walker, 1), count)
         bias = _BiasSource(table.data_ptr(), index.data_ptr(), *table.shape)
         # Blocks with one window each have time to gather while the projections still run.
-        gathers_alone = walkers == count and len(table) <= 4 * self.window**2
-        gathered = None if gathers_alone else self._gather(bias)
+        gathered = None if walkers == count else self._gather(bias)
         params = _Params(
             tuple(map(driver.address, operands)),
             tuple(map(driver.address, paddings)),

@@ -1,7 +1,9 @@
+import sys
+
 import pytest
 import torch
 from references import assert_matches_reference
-from samples import ALL, F16, F32, SMALL, Random, arguments, attention, linear, sample
+from samples import ALL, F16, F32, SMALL, Random, arguments, attention, linear, mlp, sample
 from torch.utils.flop_counter import FlopCounterMode
 
 from encfuse import ops
@@ -95,6 +97,14 @@ def test_wrapper_skips_the_dispatcher_only_where_nothing_could_tell(monkeypatch)
         for _ in range(2):
             ops.linear(input, weight, activation="relu")
     assert seen.get_total_flops() == 2
+
+
+@pytest.mark.gpu
+def test_mlp_in_slices(nan_filled, launched, monkeypatch):
+    monkeypatch.setattr(sys.modules["encfuse.ops.mlp"], "_MOST_HIDDEN_BYTES", 10**6)
+    for _ in range(2):
+        assert_matches_reference(call := mlp(Random("cuda", F32), 2501, 96, 384))
+    assert len(launched) >= 2 * 4 * 3 and set(launched) <= call.kernels()
 
 
 @pytest.mark.gpu
