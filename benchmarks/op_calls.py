@@ -15,35 +15,36 @@ from encfuse import ops
 _CALLS, _ROUNDS = 200, 9  # few enough calls that the queue of launches never fills
 
 
-def _calls() -> dict[str, partial[Any]]:
-    """On the 77 rows of one caption, or the 196 of a small image."""
+def calls(batch: int) -> dict[str, partial[Any]]:
+    """On captions of 77 tokens, or small images of 196."""
 
     def r(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device="cuda", dtype=torch.float16)
 
-    x, image, gain, weight = r(1, 77, 768), r(1, 196, 96), r(768), r(768, 768)
+    x, image, gain, weight = r(batch, 77, 768), r(batch, 196, 96), r(768), r(768, 768)
     three, index = [r(768, 768) for _ in range(3)], torch.zeros(49, 49, dtype=torch.long, device="cuda")
     return {
-        "F.linear, for scale": partial(F.linear, x, weight, gain),
         "linear": partial(ops.linear, x, weight, gain, "gelu"),
-        "linear_norm": partial(ops.linear_norm, x, weight, gain, r(1, 77, 768), r(768), r(768)),
+        "linear_norm": partial(ops.linear_norm, x, weight, gain, r(batch, 77, 768), r(768), r(768)),
         "parallel_linear": partial(ops.parallel_linear, x, three, [r(768) for _ in three]),
         "gated_linear": partial(ops.gated_linear, [x], three[:2], [None, None], []),
         "qkv_heads": partial(
-            ops.qkv_heads, [x], three, [None] * 3, [], [r(64), r(64), None], 1e-6, *r(2, 1, 77, 64)
+            ops.qkv_heads, [x], three, [None] * 3, [], [r(64), r(64), None], 1e-6, *r(2, batch, 77, 64)
         ),
         "mlp": partial(ops.mlp, image, r(384, 96), r(384), "gelu", r(96, 384), r(96)),
         "layer_norm": partial(ops.layer_norm, x, gain, r(768)),
-        "sandwich_norm": partial(ops.sandwich_norm, x, [], [], gain, 1e-6, r(1, 77, 768)),
-        "attention": partial(ops.attention, *r(3, 1, 12, 77, 64)),
+        "sandwich_norm": partial(ops.sandwich_norm, x, [], [], gain, 1e-6, r(batch, 77, 768)),
+        "attention": partial(ops.attention, *r(3, batch, 12, 77, 64)),
         "window_attention": partial(
-            ops.window_attention, *r(3, 1, 196, 96), r(169, 3), index, 14, 14, 7, [3, 3]
+            ops.window_attention, *r(3, batch, 196, 96), r(169, 3), index, 14, 14, 7, [3, 3]
         ),
-        "patch_embed": partial(ops.patch_embed, r(1, 3, 224, 224), r(768, 3, 16, 16), gain),
+        "patch_embed": partial(ops.patch_embed, r(batch, 3, 224, 224), r(768, 3, 16, 16), gain),
         "patch_merge": partial(ops.patch_merge, image, 14, 14),
-        "pool_tokens": partial(ops.pool_tokens, x, index.new_zeros(1, 77), 9),
-        "cast": partial(ops.cast, [weight], torch.bfloat16),
-        "masked_softmax": partial(ops.masked_softmax, r(12, 77, 77), r(77, 77)),
+        "pool_tokens": partial(
+            ops.pool_tokens, x, index.new_zeros(batch, 77) + torch.arange(77, device=x.device) % 9, 9
+        ),
+        "cast": partial(ops.cast, [x], torch.bfloat16),
+        "masked_softmax": partial(ops.masked_softmax, r(batch, 12, 77, 77), r(77, 77)),
         "quick_gelu": partial(ops.quick_gelu, x),
         "geglu": partial(ops.geglu, x),
         "quantise": partial(ops.quantise, x),
@@ -63,8 +64,9 @@ def _microseconds(call: Callable[[], Any]) -> float:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a GPU")
+    ours = calls(1)
     print(f"{'Microseconds':20} encfuse.ops  torch.ops")
-    for name, call in _calls().items():
+    for name, call in {"F.linear, for scale": partial(F.linear, *ours["linear"].args[:3]), **ours}.items():
         forms = [call, partial(getattr(torch.ops.encfuse, name, call.func), *call.args)]
         typed, dispatched = (statistics.median(_microseconds(x) for _ in range(_ROUNDS)) for x in forms)
         print(f"{name:20} {typed:11.1f} {dispatched:10.1f}", flush=True)

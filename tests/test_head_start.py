@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import build, check, compiled, gemma, prepare, text
+from serving import assert_way, rows, run_alone, warm
 from torch import nn
 
 from encfuse import analysis, capture, head_start, index_checks, passes
@@ -98,3 +99,24 @@ def test_wrong_guesses_are_harmless_and_grow_rare(monkeypatch):
         model.which = turn % 2
         check(fast, model, ids.random_(model.tables[model.which].num_embeddings))
     assert 116 < len(launches) <= 116 + 8
+
+
+def unmap_each_weight(is_expandable):
+    torch.cuda.memory._set_allocator_settings(f"expandable_segments:{is_expandable}")
+    model = nn.Sequential(*(nn.Linear(6144, 6144, bias=False, device="cuda").half() for _ in range(4)))
+    x = rows("cuda", 70, 6144)
+    fast, emptied = warm(model, x), []
+    expected = fast(x)
+    for layer in model[1:]:
+        emptied.append(layer.weight.untyped_storage())
+        layer.weight.data = layer.weight.data.clone()
+        emptied[-1].resize_(0)
+        torch.cuda.empty_cache()
+        assert all(torch.equal(fast(x), expected) for _ in range(30))  # past any back-off
+        assert_way("replay", fast, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_expandable", [False, True])
+def test_no_guess_reads_memory_that_has_been_unmapped(is_expandable):
+    run_alone(unmap_each_weight, is_expandable)
