@@ -192,19 +192,20 @@ struct Linear {
   }
 
   // For the loops that work on their sums after every stage.
-  using StageTurns = Turns<kIsFp32 || kScalesStages ? Block::kComputeWarps / 4 : 1>;
-
   template <class Issue>
   static ENCFUSE_DEVICE void multiply_stage(const Params& p, Shared& shared, Cursor& cursor,
-                                            int warpgroup_row, Accumulator<kTeamColumns>& sums, Issue issue) {
+                                            int warpgroup_row, int panel, int panels,
+                                            Accumulator<kTeamColumns>& sums, Issue issue) {
+    using Order = Turns<Tiles::kTeamWarpgroups == 2>;
     const int warpgroup = warpgroup_row / kWarpgroupRows;
     Handoff& handoff = shared.handoffs[cursor.slot];
+    Order::pass(warpgroup, warpgroup == 1 && panel == 0);
     handoff.wait_until_full(cursor);
-    StageTurns::take(warpgroup);
+    Order::take(warpgroup);
     wgmma::begin();
     issue(Panel::at(shared.stage(p, cursor.slot)));
     wgmma::commit();
-    StageTurns::pass(warpgroup);
+    Order::pass(warpgroup, warpgroup == 0 || panel + 1 < panels);
     cursor.advance();
     wgmma::wait();
     sums.pin();
@@ -237,7 +238,6 @@ struct Linear {
                                                                              : 0);
     Cursor cursor{p.stages};
     if (!p.weights_are_ready) wait_for_predecessor();
-    StageTurns::open(warp / 4);
 
     for (int index = team; has_tile(p, index); index += Tiles::kTeams) {
       const LinearTile t = tile(p, index);
@@ -293,11 +293,8 @@ struct Linear {
           __syncwarp();
         },
         [&](int warp) { compute(p, shared, warp); });
-    // A block must outlive its neighbours' arrivals at its barriers.
-    if constexpr (kClusterSize > 1) {
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
+    // A block must outlive its neighbours' arrivals at its barriers, which a relaxed sync would not await.
+    if constexpr (kClusterSize > 1) cute::cluster_sync();
   }
 };
 

@@ -21,7 +21,7 @@ ENCFUSE_DEVICE void issue_three_products(Multiply multiply) {
 // For few rows, where a pass of its own over the weight would take longer than the product. It is computed
 // transposed, so that the tensor cores' 64 rows are the weight's and none is wasted. A warpgroup cuts the
 // weight in its registers, and the input in place; the input's low pieces go below the weight.
-template <class Teams, int kRows>
+template <int kRows>
 ENCFUSE_DEVICE void multiply_pieces(Accumulator<kRows>& fresh, uint8_t* stage, int warp) {
   constexpr int kLowRow = kRows + kWarpgroupRows, kWarpgroupThreads = 4 * kWarpSize;
   constexpr int kPackets = ceil_div(kRows, 16);
@@ -47,14 +47,13 @@ ENCFUSE_DEVICE void multiply_pieces(Accumulator<kRows>& fresh, uint8_t* stage, i
     left[step].high.pin(), left[step].low.pin();
   }
   fence_async_proxy();
-  Teams::take(warp / 4);  // which also waits for the warpgroup's own stores
+  Turns<true>::take(warp / 4);  // which also waits for the warpgroup's own stores
   wgmma::begin();
   issue_three_products([&](bool is_left_low, bool is_right_low, int step, bool accumulate) {
     const Panel right = Panel::at(stage).down(is_right_low * kLowRow).at_step(step);
     wgmma::times_transposed<tf32>(fresh, is_left_low ? left[step].low : left[step].high, right, accumulate);
   });
   wgmma::commit();
-  Teams::pass(warp / 4);
 }
 
 // For many rows, which halve.cuh has prepared. Each operand's low halves are `*_rows` below its high ones.
@@ -86,11 +85,11 @@ struct Fp32Loop {
     return bias && t.split == 0 && column < p.columns ? bias[column] : 0.0f;
   }
 
-  // Cutting takes a warpgroup longer than multiplying, so several work on one tile, each in its own slots.
+  // Cutting takes a warpgroup longer than multiplying, so two work on one tile, each in its own slots.
   // Each leaves its sums in shared memory, the first with the bias.
   static ENCFUSE_DEVICE void add_pieces(const Params& p, Shared& shared, Cursor own, const LinearTile& t,
                                         int warp) {
-    static_assert(Tiles::kColumns == kWarpgroupRows);
+    static_assert(Tiles::kColumns == kWarpgroupRows && Tiles::kDepthTeams == 2);
     const int team = warp / 4;
     auto column = [&](int i) { return warp % 4 * kWarpRows + Transposed::row(i); };
     float biases[2] = {};
@@ -98,10 +97,12 @@ struct Fp32Loop {
     Transposed sums{}, fresh;
     const int first = (team + Tiles::kDepthTeams - own.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
     own.step(first);
+    Turns<true>::pass(team, first == 1);
 #pragma unroll 1
     for (int panel = first; panel < t.panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
       shared.handoffs[own.slot].wait_until_full(own);
-      multiply_pieces<typename Linear::StageTurns>(fresh, shared.stage(p, own.slot), warp);
+      multiply_pieces(fresh, shared.stage(p, own.slot), warp);
+      Turns<true>::pass(team, panel + 1 < t.panels);
       wgmma::wait();
       fresh.pin();
       shared.handoffs[own.slot].release();
@@ -129,13 +130,14 @@ struct Fp32Loop {
   // `fresh` ends as the last stage's sums.
   static ENCFUSE_DEVICE void add_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
                                         int warpgroup_row, Slab& totals, Slab& fresh) {
+    int panel = 0;
 #pragma unroll 1
     do {
-      Linear::multiply_stage(p, shared, cursor, warpgroup_row, fresh, [&](Panel stage) {
+      Linear::multiply_stage(p, shared, cursor, warpgroup_row, panel, panels, fresh, [&](Panel stage) {
         multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
       });
       totals += fresh;
-    } while (--panels > 0);
+    } while (++panel < panels);
   }
 
   template <class WarpEpilogue>

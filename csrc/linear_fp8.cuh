@@ -86,7 +86,7 @@ class Fp8Scales {
         if (first + i >= p.panels) break;
         const float ratio = move_to(upcoming[i]), ratios[] = {of_row(ratio, 0, 0), of_row(ratio, 0, 1)};
         sums.pin();
-        Linear::multiply_stage(p, shared, cursor, warpgroup_row, sums, [&](Panel stage) {
+        Linear::multiply_stage(p, shared, cursor, warpgroup_row, first + i, p.panels, sums, [&](Panel stage) {
 #pragma unroll
           for (int step = 0; step < kPanelSteps; ++step) {
             wgmma::times_transposed<e4m3>(sums, stage.down(warpgroup_row).at_step(step),

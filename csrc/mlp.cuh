@@ -30,7 +30,7 @@ struct Mlp {
   using Params = MlpParams;
   using Block = Roles<kWarpgroups, 1>;
   // A turn is one step's second product and the next step's first. Three warpgroups do better without.
-  using Order = Turns<kWarpgroups == 2 ? 2 : 1>;
+  using Order = Turns<kWarpgroups == 2>;
   using Strip = Strips<T, kWidth>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
   static constexpr int kUnits = kPanelColumns<T>;
@@ -120,6 +120,11 @@ struct Mlp {
     }
   }
 
+  // After the first product of the step at `unit`.
+  static ENCFUSE_DEVICE void pass_turn(const Params& p, int warpgroup, int unit) {
+    Order::pass(warpgroup, warpgroup == 0 ? unit > 0 : unit + kUnits < p.hidden);
+  }
+
   // Adds the MLP of the warpgroup's normalised rows to `sums`.
   static ENCFUSE_DEVICE void multiply(const Params& p, Shared& shared, Cursor& cursor, int warpgroup,
                                       Accumulator<kWidth>& sums) {
@@ -155,7 +160,7 @@ struct Mlp {
       const int up_slot = next_stage();
       wgmma::begin();
       start_up(up_slot);
-      if (unit > 0) Order::pass(warpgroup);
+      pass_turn(p, warpgroup, unit);
       const auto next_bias = bias_from(unit + kUnits);
       wgmma::wait();
       hidden.pin();
@@ -188,7 +193,6 @@ struct Mlp {
     const int warpgroup = warp / 4, warp_row = warp % 4 * kWarpRows;
     Panels& input = shared.inputs[warpgroup];
     Cursor cursor{p.stages};
-    Order::open(warpgroup);
     wait_for_predecessor();
     let_successor_start();
 
@@ -197,7 +201,8 @@ struct Mlp {
         for (int i = 0; i < 2 * ceil_div(p.hidden, kUnits); ++i, cursor.advance()) {
           shared.handoffs[cursor.slot].wait_until_full(cursor);
           shared.handoffs[cursor.slot].release();
-          if (i > 0 && i % 2 == 0) Order::take(warpgroup), Order::pass(warpgroup);
+          if (i > 0 && i % 2 == 0) Order::take(warpgroup);
+          if (i % 2 == 0) pass_turn(p, warpgroup, i / 2 * kUnits);
         }
         return;
       }

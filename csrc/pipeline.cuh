@@ -108,24 +108,19 @@ class Handoff {
   }
 };
 
-// Warpgroups that issue their products in a fixed order. Left alone, they share the tensor cores evenly, so
-// they all finish together, and then all leave them idle together.
-template <int kWarpgroups>
+// Two warpgroups that issue their products in turn. Left alone, they share the tensor cores evenly, so they
+// finish together, and then leave them idle together. For each tile, the one that goes second first passes.
+// A turn that nobody will take is never passed, so no barrier is left half full.
+template <bool kIsUsed>
 struct Turns {
   static constexpr int kFirstBarrier = 4, kThreads = 2 * 4 * kWarpSize;
 
-  // Once, by every warpgroup.
-  static ENCFUSE_DEVICE void open(int warpgroup) {
-    if (warpgroup == kWarpgroups - 1) pass(warpgroup);
-  }
-
   static ENCFUSE_DEVICE void take(int warpgroup) {
-    if constexpr (kWarpgroups > 1) cutlass::arch::NamedBarrier::sync(kThreads, kFirstBarrier + warpgroup);
+    if constexpr (kIsUsed) cutlass::arch::NamedBarrier::sync(kThreads, kFirstBarrier + warpgroup);
   }
 
-  static ENCFUSE_DEVICE void pass(int warpgroup) {
-    const int next = warpgroup == kWarpgroups - 1 ? 0 : warpgroup + 1;
-    if constexpr (kWarpgroups > 1) cutlass::arch::NamedBarrier::arrive(kThreads, kFirstBarrier + next);
+  static ENCFUSE_DEVICE void pass(int warpgroup, bool is_wanted) {
+    if (kIsUsed && is_wanted) cutlass::arch::NamedBarrier::arrive(kThreads, kFirstBarrier + 1 - warpgroup);
   }
 };
 

@@ -102,7 +102,9 @@ def after_launches(function):
 
 @contextlib.contextmanager
 def launched_kernels():
-    with after_launches((kernels := []).append):
+    """Those of ops: a replay launches a copy too."""
+    kernels = []
+    with after_launches(lambda kernel: kernel == copies.KERNEL or kernels.append(kernel)):
         yield kernels
 
 
@@ -110,7 +112,7 @@ def way_of(fast, *args, **kwargs):
     """Make one call, and tell how our kernels were launched."""
     with launched_kernels() as kernels, first_arguments(cu, "cuGraphLaunch") as graphs:
         fast(*args, **kwargs)
-    return "direct" if set(kernels) - {copies.KERNEL} else "replay" if graphs else "unfused"
+    return "direct" if kernels else "replay" if graphs else "unfused"
 
 
 def assert_way(way, fast, *args, **kwargs):
