@@ -50,8 +50,8 @@ FEW_ROWS = (
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
 IN_PIECES = tuple(Tiling(rows, 64, 1, 1, 1, 2, depth_teams=2) for rows in (32, 40, 48))
 
-# With a scale for each stage, two warpgroups must be at work on the same one.
 SCALED_BY_ROW = MANY_ROWS[1:3]
+# With a scale for each stage, two warpgroups must be at work on the same one.
 SCALED_BY_STAGE = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192, 256))
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))

@@ -12,8 +12,8 @@ from encfuse.testing import ERROR_RATIO, worst_row_error
 def widened(argument):
     if isinstance(argument, torch.dtype):
         return torch.float64
-    iswidened = torch.is_tensor(argument) and argument.is_floating_point() and argument.dtype != fp8.DTYPE
-    return argument.double() if iswidened else argument
+    is_widened = torch.is_tensor(argument) and argument.is_floating_point() and argument.dtype != fp8.DTYPE
+    return argument.double() if is_widened else argument
 
 
 def exact_result(call):

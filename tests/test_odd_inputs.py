@@ -187,7 +187,8 @@ def refuse_an_index(family):
     # Swin's only indices are those of its bias.
     indices = next(x for x in (*inputs.values(), *model.buffers()) if x.dtype == torch.long)
     indices.view(-1)[2] = 1000
-    with pytest.raises(RuntimeError, match=r"(?i)assert|launch.fail"):
+    # Swin's kernel traps, where the others reach an assertion.
+    with pytest.raises(RuntimeError, match=r"(?i)assert|launch.fail" if family == "swin" else r"(?i)assert"):
         fast(**inputs)[0].cpu()
 
 
