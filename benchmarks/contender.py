@@ -1,6 +1,7 @@
 """One contender on one row, in a process of its own. `benchmarks.run` starts it.
 
-It compiles, prints a line, waits for a line on its input, measures, and prints its figures as JSON.
+It compiles, prints a line, waits for a line on its input, measures, and prints its figures as JSON. If
+the GPU is not idle, it prints no figures and waits again.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from encfuse.timing import median_ms, seconds
 
 Call = Callable[[], Any]
 _TIMED_SECONDS = 0.6  # the card is limited by power, and takes a while to settle
+_PROBED_SECONDS = 0.04
 _CHECKED_PARTS = 4  # of the batch, so that the wide model's memory stays small
 
 
@@ -93,6 +95,15 @@ def kernel_times(call: Call) -> dict[str, tuple[int, float]]:
     return {name: (len(spans), round(sum(spans), 1)) for name, spans in times.items()}
 
 
+def _gpu_is_shared() -> bool:
+    """A process that was stopped in the middle of a launch can keep its turns at the GPU."""
+    tiny = torch.zeros(1, device="cuda").zero_
+    times: list[float] = []
+    while sum(times) < _PROBED_SECONDS:
+        times.append(seconds(tiny))
+    return sum(time for time in times[1:] if time > 5e-4) > _PROBED_SECONDS / 4
+
+
 def _errors(outputs: Any, name: str) -> list[float]:
     """The worst row of each output, against the model in a wider dtype."""
     model, inputs = ROWS[name].build()
@@ -134,7 +145,9 @@ def main(name: str, contender: str, with_kernels: bool) -> None:
         gc.collect()
         torch.cuda.empty_cache()
         print("ready", file=report, flush=True)
-        if not sys.stdin.readline():
+        while (go := sys.stdin.readline()) and _gpu_is_shared():
+            print("{}", file=report, flush=True)
+        if not go:
             return
 
         torch.cuda.reset_peak_memory_stats()

@@ -38,6 +38,10 @@ def calls(batch: int) -> dict[str, partial[Any]]:
         "window_attention": partial(
             ops.window_attention, *r(3, batch, 196, 96), r(169, 3), index, 14, 14, 7, [3, 3]
         ),
+        "self_attention": partial(ops.self_attention, x, three, [r(768) for _ in three], 12),
+        "window_self_attention": partial(
+            ops.window_self_attention, image, [r(288, 96)], [r(288)], r(169, 3), index, 14, 14, 7, [3, 3]
+        ),
         "patch_embed": partial(ops.patch_embed, r(batch, 3, 224, 224), r(768, 3, 16, 16), gain),
         "patch_merge": partial(ops.patch_merge, image, 14, 14),
         "pool_tokens": partial(

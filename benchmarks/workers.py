@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, cast
 
 Figures = dict[str, Any]
+_TRIES = 20
 
 
 class Worker:
@@ -37,11 +38,17 @@ class Worker:
         if self._process.poll() is None:
             os.killpg(self._process.pid, number)
 
-    def measure(self) -> Figures:
+    def measure(self, let_others_run: Callable[[], None] = lambda: None) -> Figures:
         self.signal(signal.SIGCONT)
         if self._output.readline():
             print(file=self._input, flush=True)
-        line = self._output.readline()
+        for _ in range(_TRIES):
+            if (line := self._output.readline()) != "{}\n":
+                break
+            let_others_run()
+            print(file=self._input, flush=True)
+        else:
+            line = '{"failed": "another process is using the GPU"}'
         self.signal(signal.SIGKILL)
         self._process.wait()
         with self._log:
@@ -53,6 +60,16 @@ def side_by_side(
     pairs: Sequence[tuple[str, str]], jobs: int, kernels: bool, time_limit: float
 ) -> Iterator[tuple[str, str, Figures]]:
     waiting, running, deadline = list(pairs), list[Worker](), time.monotonic() + time_limit
+
+    def signal_all(number: int) -> None:
+        for worker in running:
+            worker.signal(number)
+
+    def stop_again() -> None:
+        signal_all(signal.SIGCONT)
+        time.sleep(0.05)
+        signal_all(signal.SIGSTOP)
+
     try:
         while (waiting or running) and time.monotonic() < deadline:
             while waiting and len(running) < jobs:
@@ -61,14 +78,11 @@ def side_by_side(
                 )
             for ready in select.select(running, [], [], 1)[0]:
                 running.remove(ready)
-                for other in running:
-                    other.signal(signal.SIGSTOP)
-                yield ready.row, ready.contender, ready.measure()
-            for other in running:
-                other.signal(signal.SIGCONT)
+                signal_all(signal.SIGSTOP)
+                yield ready.row, ready.contender, ready.measure(stop_again)
+            signal_all(signal.SIGCONT)
     finally:
-        for worker in running:
-            worker.signal(signal.SIGKILL)
+        signal_all(signal.SIGKILL)
     for row, contender in [(worker.row, worker.contender) for worker in running] + waiting:
         yield row, contender, {"failed": "out of time"}
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
 
 #include "element.cuh"
 
@@ -29,10 +30,9 @@ struct Accumulator {
   }
 
   // Keeps the compiler from moving accesses across the start or the end of an asynchronous product.
-  ENCFUSE_DEVICE void pin(int i) { asm volatile("" : "+f"(values[i])::"memory"); }
   ENCFUSE_DEVICE void pin() {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) pin(i);
+    for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(values[i])::"memory");
   }
 };
 
@@ -48,6 +48,12 @@ struct Fragment {
     auto& [a, b, c, d] = fragment.words;
     Instruction::copy(*static_cast<const cute::uint128_t*>(lane_address), a, b, c, d);
     return fragment;
+  }
+
+  // The inverse of `load`.
+  ENCFUSE_DEVICE void store_rows(void* lane_address) const {
+    cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                  *static_cast<cute::uint128_t*>(lane_address));
   }
 
   ENCFUSE_DEVICE void store(void* shared) const {

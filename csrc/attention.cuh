@@ -9,15 +9,13 @@
 
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
+#include "key_mask.cuh"
 #include "pipeline.cuh"
 #include "softmax.cuh"
 #include "staging.cuh"
 #include "warp_mma.cuh"
 
 namespace encfuse {
-
-// What a query that may see no key returns.
-enum class EmptyRows : int { zero, mean, nan };
 
 struct AttentionParams {
   TensorMap query, key, value;  // [batch, head, position, channel]
@@ -66,7 +64,7 @@ struct Attention {
   };
   struct StageControl {
     Handoff handoff;
-    uint32_t visible[kMaskWords];  // a bit for each key
+    KeyBits<kKeys> visible;
 
     // By the lane that releases the stage, so that the barrier alone orders this read before the next write.
     ENCFUSE_DEVICE uint32_t read_visible(int word) const {
@@ -93,8 +91,9 @@ struct Attention {
 
     ENCFUSE_DEVICE void load(const Params& p, const TensorMap& map, void* destination, Handoff& handoff,
                              int channel, int position) const {
-      map.load(destination, handoff.arrival(), channel, kPacked ? position + p.keys - length : position, head,
-               kPacked ? start + length : batch);
+      map.load_hinted(p.groups.value == 1, destination, handoff.arrival(), channel,
+                      kPacked ? position + p.keys - length : position, head,
+                      kPacked ? start + length : batch);
     }
 
     // Last items first: those are what the projection has left in L2.
@@ -127,9 +126,6 @@ struct Attention {
       item = Item(p, next);
     }
   }
-
-  // The lowest `count` bits, for any `count`.
-  static ENCFUSE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
   static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
     const bool leader = cute::elect_one_sync();
@@ -169,15 +165,11 @@ struct Attention {
         }
         if constexpr (kHasKeyMask) {
           const KeyMask* mask = static_cast<const KeyMask*>(p.key_mask) + item.batch * p.key_mask_strides[0];
-          KeyMask flags[kMaskWords];
+          KeyFlags<KeyMask, kKeys> flags;
+          flags.load(mask, p.key_mask_strides[1], key, p.keys);
 #pragma unroll
           for (int word = 0; word < kMaskWords; ++word) {
-            const int position = key + word * 32 + lane_index();
-            flags[word] = position < min(p.keys, key + kKeys) ? mask[position * p.key_mask_strides[1]] : 0;
-          }
-#pragma unroll
-          for (int word = 0; word < kMaskWords; ++word) {
-            const uint32_t bits = __ballot_sync(kAllLanes, flags[word] != 0);
+            const uint32_t bits = flags.bits(word);
             if (leader) control.visible[word] = bits;
           }
           if (leader) control.handoff.publish();
@@ -203,25 +195,6 @@ struct Attention {
         const int row = min(warp_row + scores.row(i), p.queries - 1);
         const int column = min(key + scores.column(i), p.keys - 1);
         scores[i] = fmaf(scores[i], p.scale, float(bias[row * strides[2] + column * strides[3]]));
-      }
-    }
-
-    // The end of the keys, causality and the key mask all become one word of bits for 32 columns.
-    ENCFUSE_DEVICE void hide(Accumulator<kKeys>& scores, int key,
-                             const uint32_t (&visible)[kMaskWords]) const {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int end = p.causal ? min(item.keys(p), warp_row + scores.row(2 * half) + 1) : item.keys(p);
-#pragma unroll
-        for (int word = 0; word < kMaskWords; ++word) {
-          const uint32_t bits = (visible[word] & low_bits(end - key - 32 * word)) >> scores.column(0);
-#pragma unroll
-          for (int column = 0; column < least(32, kKeys - 32 * word); column += 8) {
-            const int i = (32 * word + column) / 2 + 2 * half;
-            if (!(bits & 1u << column)) scores[i] = -INFINITY;
-            if (!(bits & 2u << column)) scores[i + 1] = -INFINITY;
-          }
-        }
       }
     }
 
@@ -259,9 +232,7 @@ struct Attention {
           };
           wgmma::times_transposed<T>(scores, of(queries), of(stage.keys), step > 0);
         }
-        wgmma::commit();
-        wgmma::wait();
-        scores.pin();
+        wgmma::finish(scores);
       }
       return scores;
     }
@@ -289,15 +260,13 @@ struct Attention {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step)
           wgmma::times<T, kHeadSize>(output, weights[step], stage.values, step * kStepDepth);
-        wgmma::commit();
-        wgmma::wait();
-        output.pin();
+        wgmma::finish(output);
       }
     }
 
     ENCFUSE_DEVICE void attend(const QueryTile& queries, const Stage& stage, const StageControl& control,
                                int key) {
-      uint32_t visible[kMaskWords];
+      KeyBits<kKeys> visible;
       bool any = false, all = key + kKeys <= (p.causal ? min(item.keys(p), warp_row + 1) : item.keys(p));
 #pragma unroll
       for (int word = 0; word < kMaskWords; ++word) {
@@ -310,7 +279,11 @@ struct Attention {
 
       Accumulator<kKeys> scores = score(queries, stage);
       if constexpr (kHasBias) add_bias(scores, key);
-      if (!all) hide(scores, key, visible);
+      if (!all) {
+        hide_keys(scores, visible, [&](int row) {
+          return (p.causal ? min(item.keys(p), warp_row + row + 1) : item.keys(p)) - key;
+        });
+      }
       float rescale[2];
       softmax.update(scores, rescale);
       add_values(scores, rescale, stage);

@@ -1,4 +1,4 @@
-// Casts many tensors in one launch, such as all of a model's weights under autocast.
+// Casts many tensors in one launch, such as a layer's weights under autocast.
 #pragma once
 
 #include "dependent_launch.cuh"
@@ -18,6 +18,9 @@ template <class From, class To>
 struct Cast {
   using Params = CastParams;
   static constexpr int kThreads = 256, kBlocksPerSm = 1;
+  // Four fp32 elements at a time, so that a warp's load takes whole sectors.
+  static constexpr int kLaps = 4, kLapSize = 4 * kThreads;
+  using Four = Vector<From, 4>;
 
   static ENCFUSE_DEVICE void run(const Params& p) {
     int tensor = 0;
@@ -25,15 +28,23 @@ struct Cast {
     for (int step = kMaxCasts / 2; step > 0; step /= 2) {
       if (p.first_blocks[tensor + step] <= blockIdx.x) tensor += step;
     }
-    const int64_t first = (int64_t{blockIdx.x - p.first_blocks[tensor]} * kThreads + threadIdx.x) * 8;
+    const int64_t first = int64_t{blockIdx.x - p.first_blocks[tensor]} * kLaps * kLapSize;
     const From* source = static_cast<const From*>(p.sources[tensor]);
     To* destination = static_cast<To*>(p.destinations[tensor]);
     let_successor_start();
     wait_for_predecessor();
-    if (first + 8 <= p.sizes[tensor]) {
-      Vector<From>::load(source + first).template to<To>().store(destination + first);
+    if (first + kLaps * kLapSize <= p.sizes[tensor]) {
+      Four values[kLaps];
+#pragma unroll
+      for (int lap = 0; lap < kLaps; ++lap)
+        values[lap] = Four::load(source + first + lap * kLapSize + 4 * threadIdx.x);
+#pragma unroll
+      for (int lap = 0; lap < kLaps; ++lap)
+        values[lap].template to<To>().store(destination + first + lap * kLapSize + 4 * threadIdx.x);
     } else {
-      for (int64_t i = first; i < p.sizes[tensor]; ++i) destination[i] = To(float(source[i]));
+#pragma unroll 4
+      for (int64_t i = first + threadIdx.x; i < p.sizes[tensor]; i += kThreads)
+        destination[i] = To(float(source[i]));
     }
   }
 };

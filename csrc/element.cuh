@@ -121,7 +121,7 @@ struct Vector {
 
   // To global memory.
   ENCFUSE_DEVICE void store(void* address) const {
-    static_assert(kWords % 4 == 0);
+    if constexpr (kWords < 4) store_shared(address);
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i) {
       // Written as a uint4, the store is sometimes split into four.

@@ -24,7 +24,7 @@ struct Tiling {
   static constexpr int kSlabs =
       ceil_div(kRows / kTeamWarpgroups, kWarpgroupRows);  // a warpgroup's accumulators
   static_assert(kSlabs * kTeamWarpgroups * kWarpgroupRows == kRows || kDepthTeams > 1);
-  static_assert(kTeams == 1 || kTeams == 2);
+  static_assert(kTeams == 1 || (kTeams == 2 && kTeamWarpgroups == 1));
 };
 
 // With `kCounted`, tiles past `*live_rows` are left out. They come last in the order of tiles.
@@ -42,7 +42,7 @@ struct Linear {
   using Block = Roles<Tiles::kTeams * Tiles::kDepthTeams * Tiles::kTeamWarpgroups, Tiles::kBlocksPerSm>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = Tiles::kBlocksPerSm;
   static constexpr int kClusterSize = Tiles::kClusterSize;
-  static constexpr int kWeightsInTile = Epilogue::kIsGated ? 2 : 1,
+  static constexpr int kWeightsInTile = Epilogue::kWeightsInTile,
                        kOutputColumns = Tiles::kColumns / kWeightsInTile;
   static constexpr int kTeamWarps = 4 * Tiles::kTeamWarpgroups,
                        kComputeThreads = Block::kComputeWarps * kWarpSize;
@@ -109,7 +109,14 @@ struct Linear {
 #pragma unroll
       for (int i = 0; i < kStagePanels; ++i) {
         uint8_t* destination = shared.stage(p, slot) + i * p.tile_rows * kPanelRowBytes;
-        p.inputs[t.product].load(destination, shared.handoffs[slot].arrival(), depth(panel, i), t.row);
+        auto load_at = [&](auto... rows) {
+          p.inputs[t.product].load(destination, shared.handoffs[slot].arrival(), depth(panel, i), rows...);
+        };
+        if constexpr (Epilogue::kSequenceRows) {
+          load_at(0, t.row / Epilogue::kSequenceRows);
+        } else {
+          load_at(t.row);
+        }
       }
     };
 
@@ -154,14 +161,18 @@ struct Linear {
     return t;
   }
 
+  static ENCFUSE_DEVICE void pin(Sums& sums) {
+#pragma unroll
+    for (int slab = 0; slab < Tiles::kSlabs; ++slab) sums[slab].pin();
+  }
+
   // Issues a tile's products, and returns the slot that the last of them, still running, reads. A warpgroup
   // can queue only one product, so all that the next stage needs is worked out between two of this stage's.
   static ENCFUSE_DEVICE int multiply(const Params& p, Shared& shared, Cursor& cursor, int panels,
                                      int warpgroup_row, Sums& sums) {
     const Panel first_stage = Panel::at(shared.stage(p, 0));
     Panel stage = first_stage.down(cursor.slot * stage_rows(p));
-#pragma unroll
-    for (auto& slab : sums) slab.pin();
+    pin(sums);
     shared.handoffs[cursor.slot].wait_until_full(cursor);
 #pragma unroll 1
     for (int previous = -1;;) {
@@ -215,16 +226,15 @@ struct Linear {
   // Multiplies in this team's turn at the tensor cores, and waits for the sums.
   static ENCFUSE_DEVICE void take_turn(const Params& p, Shared& shared, Cursor& cursor, int index, int team,
                                        int panels, int warpgroup_row, Sums& sums) {
+    using Order = Turns<Tiles::kTeams == 2>;
     if (Tiles::kTeams == 2 && index > 0) {
       cursor.advance(panels);  // the other team's; depth is never split between two teams
-      cutlass::arch::NamedBarrier::sync(kComputeThreads, team);
+      Order::take(team);
     }
     const int last_slot = multiply(p, shared, cursor, panels, warpgroup_row, sums);
-    if (Tiles::kTeams == 2 && has_tile(p, index + 1))
-      cutlass::arch::NamedBarrier::arrive(kComputeThreads, 1 - team);
+    if constexpr (Tiles::kTeams == 2) Order::pass(team, has_tile(p, index + 1));
     wgmma::wait();
-#pragma unroll
-    for (auto& slab : sums) slab.pin();
+    pin(sums);
     shared.handoffs[last_slot].template release<kClusterSize>();
   }
 
@@ -253,7 +263,7 @@ struct Linear {
       if constexpr (kIsFp32) {
         Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
       } else if constexpr (kIsFp8<Operand>) {
-        Fp8Scales<Linear, Tiles, T, kScalesStages> scales(p, t, warp_row, shared.staging(p, warp));
+        Fp8Scales<Linear, Tiles, Epilogue, T, kScalesStages> scales(p, t, warp_row, shared.staging(p, warp));
 #pragma unroll
         for (auto& slab : sums) slab = {};
         if constexpr (kScalesStages) {

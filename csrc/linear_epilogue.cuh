@@ -5,6 +5,7 @@
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
 #include "halve.cuh"
+#include "key_mask.cuh"
 #include "pipeline.cuh"
 #include "staging.cuh"
 
@@ -18,6 +19,7 @@ struct LinearParams {
   const void* biases[kMaxProducts];  // each may be null
   void* outputs[kMaxProducts];
   const void* residual;
+  const void* gain;  // for each column
   Prefetch later_weights[4];
   int rows, columns, panels;
   Divisor column_tiles, products, splits;
@@ -34,11 +36,26 @@ struct LinearParams {
   const float* weight_scales[kMaxProducts];
   float* output_scales;
   const int* live_rows;  // for a kernel that is counted
+  const void* key_mask;  // this and the rest are for Attended
+  int64_t key_mask_strides[2];
+  int length, causal;
+  EmptyRows empty_rows;
+  float scale;
 };
 
 struct LinearTile {
   int row, column, product, split, first_panel, panels;
 };
+
+// What an epilogue asks of the loads, unless it says otherwise.
+struct PlainEpilogue {
+  static constexpr int kWeightsInTile = 1;  // side by side
+  static constexpr int kSequenceRows = 0;   // to which each sequence of the input is padded
+
+  static ENCFUSE_DEVICE int input_row(const LinearParams& p, int row) { return min(row, p.rows - 1); }
+};
+
+constexpr int kEpilogueBarrier = 2;  // the first team's
 
 // The part of a tile that one warp holds: 16 rows of each slab.
 template <class T, int kColumns, int kSlabs>
@@ -72,12 +89,25 @@ struct WarpTile {
   ENCFUSE_DEVICE void load_bias(Slabs& sums) const {
     start_from<0>(bias, sums);
   }
+
+  // For several weights in one tile.
+  template <int kWeights, class Slabs>
+  ENCFUSE_DEVICE void load_biases(const LinearParams& p, int column, Slabs& sums) const {
+    if constexpr (kWeights == 1) {
+      load_bias(sums);
+    } else {
+      load_biases<kWeights - 1>(p, column, sums);
+      const T* last = static_cast<const T*>(p.biases[kWeights - 1]);
+      start_from<(kWeights - 1) * kColumns>(last ? last + column : nullptr, sums);
+    }
+  }
 };
 
 // What an activated product is combined with.
 enum class Combine {
   nothing,
   add,       // `residual`, after rounding, as PyTorch does it
+  gain_add,  // the same, times `gain` first
   multiply,  // by `residual`
   gate,      // multiplied by the product of a second weight, which takes the right half of the tile
 };
@@ -85,14 +115,16 @@ enum class Combine {
 // With `kClipped`, the three bounds apply to the product, the second product, and the result.
 // `Output` is also the type of the residual, which under autocast is wider than the operands.
 template <class Output, Activation kActivation, Combine kCombine, bool kClipped>
-struct Finished {
+struct Finished : PlainEpilogue {
   static constexpr bool kIsGated = kCombine == Combine::gate;
-  static constexpr bool kResidual = kCombine == Combine::add || kCombine == Combine::multiply;
+  static constexpr int kWeightsInTile = kIsGated ? 2 : 1;
+  static constexpr bool kHasGain = kCombine == Combine::gain_add,
+                        kResidual = kCombine != Combine::nothing && !kIsGated;
   template <class T>
   static constexpr int kWarpStagingBytes = kStagingBytes;
 
   template <class T, int kTileColumns, int kSlabs, int kRegisters,
-            int kColumns = kTileColumns / (kIsGated ? 2 : 1)>
+            int kColumns = kTileColumns / kWeightsInTile>
   struct Warp : WarpTile<T, kColumns, kSlabs> {
     using Base = WarpTile<T, kColumns, kSlabs>;
     using Strip = Strips<Output, kColumns>;
@@ -100,13 +132,15 @@ struct Finished {
     static constexpr int kStrips = kSlabs * Strip::kCount;
     // As much of the residual as registers allow is loaded before the main loop; the rest waits in L2.
     static constexpr int kSpareRegisters = kRegisters - kSlabs * kColumns / 2 - 40;
-    static constexpr int kAhead = kSpareRegisters < 32 ? 1 : least(kStrips, kSpareRegisters / 16);
+    static constexpr int kStripRegisters = 4 * (Strip::kVectors + kHasGain);
+    static constexpr int kAhead =
+        kSpareRegisters < 2 * kStripRegisters ? 1 : least(kStrips, kSpareRegisters / kStripRegisters);
 
     const LinearParams& p;
     int column;
     Output* output;
     const Output* residual;
-    Packet<Output> ahead[kAhead][Strip::kVectors];
+    Packet<Output> ahead[kAhead][Strip::kVectors], gains[kAhead];
     Bounds<T> clip_first, clip_second, clip_result;
 
     ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)
@@ -128,15 +162,16 @@ struct Finished {
     }
 
     ENCFUSE_DEVICE void load_bias(Sums& sums) const {
-      Base::load_bias(sums);
-      if constexpr (kIsGated)
-        this->template start_from<kColumns>(
-            p.biases[1] ? static_cast<const T*>(p.biases[1]) + column : nullptr, sums);
+      this->template load_biases<kWeightsInTile>(p, column, sums);
     }
 
     ENCFUSE_DEVICE void load_residual(int strip) {
 #pragma unroll
       for (auto& vector : ahead[strip % kAhead]) vector = {};
+      if constexpr (kHasGain) {
+        const int first = min(column + Strip::column(strip % Strip::kCount), p.columns - kPacketSize<Output>);
+        gains[strip % kAhead] = Packet<Output>::load(static_cast<const Output*>(p.gain) + first);
+      }
       for_each_vector(strip,
                       [&](int i, int at) { ahead[strip % kAhead][i] = Packet<Output>::load(residual + at); });
     }
@@ -171,6 +206,8 @@ struct Finished {
 #pragma unroll
         for (int i = 0; i < Strip::kVectors; ++i) {
           if constexpr (kCombine == Combine::add) vectors[i] = vectors[i] + ahead[strip % kAhead][i];
+          if constexpr (kHasGain)
+            vectors[i] = vectors[i].times_plus(gains[strip % kAhead], ahead[strip % kAhead][i]);
           if constexpr (kCombine == Combine::multiply) vectors[i] = vectors[i] * ahead[strip % kAhead][i];
           if constexpr (kClipped) vectors[i] = clip_result(vectors[i]);
         }
@@ -182,8 +219,7 @@ struct Finished {
 };
 
 // output[split] = sums in fp32, for the row kernel to add up. Four lanes fill a sector, so nothing is staged.
-struct Partial {
-  static constexpr bool kIsGated = false;
+struct Partial : PlainEpilogue {
   template <class T>
   static constexpr int kWarpStagingBytes = 0;
 

@@ -97,17 +97,20 @@ struct Fp32Loop {
     Transposed sums{}, fresh;
     const int first = (team + Tiles::kDepthTeams - own.slot % Tiles::kDepthTeams) % Tiles::kDepthTeams;
     own.step(first);
+    // Both teams take as many turns, if need be an idle one, or racecheck loses the order of later barriers.
+    const int turns = round_up(t.panels, 2);
     Turns<true>::pass(team, first == 1);
 #pragma unroll 1
     for (int panel = first; panel < t.panels; panel += Tiles::kDepthTeams, own.step(Tiles::kDepthTeams)) {
       shared.handoffs[own.slot].wait_until_full(own);
       multiply_pieces(fresh, shared.stage(p, own.slot), warp);
-      Turns<true>::pass(team, panel + 1 < t.panels);
+      Turns<true>::pass(team, panel + 1 < turns);
       wgmma::wait();
       fresh.pin();
       shared.handoffs[own.slot].release();
       sums += fresh;
     }
+    if (first == 1 && t.panels < turns) Turns<true>::take(team);
 #pragma unroll
     for (int i = 0; i < sums.kSize; ++i)
       team_sums(p, shared)[team][sums.column(i)][column(i)] = sums[i] + biases[sums.half(i)];

@@ -9,7 +9,7 @@ namespace encfuse {
 
 // A warp's scales for one tile. They are fetched before the main loop, since after it their latency would
 // outlast the other team's products.
-template <class Linear, class Tiles, class T, bool kByStage>
+template <class Linear, class Tiles, class Epilogue, class T, bool kByStage>
 class Fp8Scales {
   using Sums = Linear::Sums;
   using Slab = Accumulator<Tiles::kColumns>;
@@ -55,7 +55,7 @@ class Fp8Scales {
       fetch(columns.biases + i * kWidth, p.biases[t.product + i], t.column, p.columns, scales);
     }
     const int slab = lane_index() % 4 / 2 % Tiles::kSlabs, half = lane_index() % 2;
-    const int row = min(t.row + warp_row + slab * kWarpgroupRows + Slab::row(2 * half), p.rows - 1);
+    const int row = Epilogue::input_row(p, t.row + warp_row + slab * kWarpgroupRows + Slab::row(2 * half));
     own_scales = p.input_scales + int64_t{row} * (kByStage ? p.panels : 1);
     scale = own_scales[0];
     if constexpr (kByStage) look_ahead(1, p.panels);
@@ -133,7 +133,7 @@ struct Quantised : Finished<e4m3, kActivation, kCombine, false> {
   struct Warp : Plain::template Warp<T, kTileColumns, kSlabs, kRegisters> {
     using Base = Plain::template Warp<T, kTileColumns, kSlabs, kRegisters>;
     using Hidden = Accumulator<kPanelColumns<e4m3>>;
-    static_assert(kTileColumns == kPanelColumns<e4m3> * (Plain::kIsGated ? 2 : 1));
+    static_assert(kTileColumns == kPanelColumns<e4m3> * Plain::kWeightsInTile);
     float* scales;
 
     ENCFUSE_DEVICE Warp(const LinearParams& p, const LinearTile& t, int warp_row)

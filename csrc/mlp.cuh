@@ -1,4 +1,5 @@
-// total = x + fc2(activation(fc1(norm(x)))), and optionally the next norm of `total`, for narrow rows.
+// total = x + fc2(activation(fc1(norm(x)))), and optionally the next norm of `total`, for narrow rows. With
+// `kProjects`, x is first made here, as input + out(attended).
 //
 // Unfused, the hidden layer would be most of the traffic of a kernel that is bound by memory. Here a
 // warpgroup keeps 64 whole rows and walks along the hidden layer 64 units at a time, which never leave its
@@ -14,18 +15,20 @@
 namespace encfuse {
 
 struct MlpParams {
-  TensorMap up, down;
+  TensorMap up, down, out;
   const void* input;
   const void* up_bias;    // may be null
   const void* down_bias;  // may be null
   void* total;
   void* normed;  // may be null
+  const void* attended;
+  const void* out_bias;  // may be null
   RowNorm norm, next_norm;
   int rows, hidden, stages;
-  int weights_are_ready;  // no kernel still in flight writes `up` or `down`
+  int weights_are_ready;  // no kernel still in flight writes the three weights
 };
 
-template <class T, int kWidth, int kWarpgroups, Activation kActivation>
+template <class T, int kWidth, int kWarpgroups, Activation kActivation, bool kProjects>
 struct Mlp {
   using Params = MlpParams;
   using Block = Roles<kWarpgroups, 1>;
@@ -34,9 +37,11 @@ struct Mlp {
   using Strip = Strips<T, kWidth>;
   static constexpr int kThreads = Block::kThreads, kBlocksPerSm = 1;
   static constexpr int kUnits = kPanelColumns<T>;
+  static constexpr int kOutStages = kProjects * Strip::kCount;
   static_assert(sizeof(T) == 2);
 
-  // A stage takes 64 rows of `up`, as panels, or 64 columns of `down`, as one panel that is no larger.
+  // A stage takes 64 rows of `up`, as panels, or 64 columns of `down` or `out`, as one panel that is no
+  // larger.
   using Panels = uint8_t[Strip::kCount][kWarpgroupRows * kPanelRowBytes];
   struct Shared {
     Handoff handoffs[kMaxStages];
@@ -77,13 +82,41 @@ struct Mlp {
       for_each(rows, [&](int strip, int v, int at) { vectors[strip][v].store(destination + at); });
     }
 
+    // For the tensor cores of the warpgroup, which all of it must call.
+    ENCFUSE_DEVICE void share(Panels& panels, int warp) const {
+      for_each(kWarpRows, [&](int strip, int v, int) {
+        vectors[strip][v].store_shared(panels[strip] +
+                                       swizzled(warp % 4 * kWarpRows + Strip::row(v), lane_index() % 8));
+      });
+      fence_async_proxy();
+      cutlass::arch::NamedBarrier::sync(4 * kWarpSize, warp / 4);
+    }
+
+    ENCFUSE_DEVICE void add(const Accumulator<kWidth>& sums, uint8_t* staging) {
+#pragma unroll
+      for (int strip = 0; strip < Strip::kCount; ++strip) {
+        Vector<T> branch[Strip::kVectors];
+        Strip::transpose(strip, staging, branch, [&](int i) { return sums[i]; });
+#pragma unroll
+        for (int v = 0; v < Strip::kVectors; ++v) vectors[strip][v] = vectors[strip][v] + branch[v];
+      }
+    }
+
     ENCFUSE_DEVICE void normalise(const RowNorm& norm) {
       float means[Strip::kVectors] = {}, scales[Strip::kVectors] = {};
-      for_each(kWarpRows, [&](int strip, int v, int) { means[v] += vectors[strip][v].sum(); });
+      // Without branches, the passes share their conversions.
 #pragma unroll
-      for (float& mean : means) mean = lanes_sum<8>(mean) * (1.0f / kWidth);
-      for_each(kWarpRows,
-               [&](int strip, int v, int) { scales[v] += vectors[strip][v].squares_about(means[v]); });
+      for (int v = 0; v < Strip::kVectors; ++v) {
+#pragma unroll
+        for (int strip = 0; strip < Strip::kCount; ++strip)
+          means[v] += Strip::column(strip) < kWidth ? vectors[strip][v].sum() : 0.0f;
+        means[v] = lanes_sum<8>(means[v]) * (1.0f / kWidth);
+#pragma unroll
+        for (int strip = 0; strip < Strip::kCount; ++strip) {
+          const float squares = vectors[strip][v].squares_about(means[v]);
+          scales[v] += Strip::column(strip) < kWidth ? squares : 0.0f;
+        }
+      }
 #pragma unroll
       for (float& scale : scales) scale = rsqrtf(lanes_sum<8>(scale) * (1.0f / kWidth) + norm.epsilon);
 #pragma unroll
@@ -107,6 +140,8 @@ struct Mlp {
       return shared.handoffs[cursor.slot];
     };
     for (int round = 0; first_row(round, 0) < p.rows; ++round) {
+      for (int panel = 0; panel < kOutStages; ++panel, cursor.advance())
+        p.out.load(shared.stage(cursor.slot), acquire(kWidth * kPanelRowBytes).arrival(), panel * kUnits, 0);
 #pragma unroll 1
       for (int unit = 0; unit < p.hidden; unit += kUnits) {
         Handoff& up = acquire(sizeof(Panels));
@@ -118,6 +153,29 @@ struct Mlp {
         cursor.advance();
       }
     }
+  }
+
+  // Adds the projection of the warpgroup's rows to `sums`.
+  static ENCFUSE_DEVICE void project(Shared& shared, Cursor& cursor, const Panels& input,
+                                     Accumulator<kWidth>& sums) {
+    Cursor first = cursor;
+    Panel weights[Strip::kCount];
+#pragma unroll
+    for (int panel = 0; panel < kOutStages; ++panel, cursor.advance()) {
+      shared.handoffs[cursor.slot].wait_until_full(cursor);
+      weights[panel] = Panel::at(shared.stage(cursor.slot));
+    }
+    sums.pin();
+    wgmma::begin();
+#pragma unroll
+    for (int step = 0; step < kWidth / kStepDepth; ++step) {
+      const int panel = step / kPanelSteps;
+      wgmma::times_transposed<T>(sums, Panel::at(input[panel]).at_step(step % kPanelSteps),
+                                 weights[panel].at_step(step % kPanelSteps));
+    }
+    wgmma::finish(sums);
+#pragma unroll
+    for (int panel = 0; panel < kOutStages; ++panel, first.advance()) shared.handoffs[first.slot].release();
   }
 
   // After the first product of the step at `unit`.
@@ -198,11 +256,11 @@ struct Mlp {
 
     for (int round = 0; first_row(round, 0) < p.rows; ++round) {
       if (first_row(round, warpgroup) >= p.rows) {
-        for (int i = 0; i < 2 * ceil_div(p.hidden, kUnits); ++i, cursor.advance()) {
+        for (int i = -kOutStages; i < 2 * ceil_div(p.hidden, kUnits); ++i, cursor.advance()) {
           shared.handoffs[cursor.slot].wait_until_full(cursor);
           shared.handoffs[cursor.slot].release();
           if (i > 0 && i % 2 == 0) Order::take(warpgroup);
-          if (i % 2 == 0) pass_turn(p, warpgroup, i / 2 * kUnits);
+          if (i >= 0 && i % 2 == 0) pass_turn(p, warpgroup, i / 2 * kUnits);
         }
         return;
       }
@@ -210,33 +268,36 @@ struct Mlp {
                     next_row = first_row(round + 1, warpgroup) + warp_row;
       const int rows = p.rows - row;
       const T* source = static_cast<const T*>(p.input) + row * kWidth;
+      const T* attended = static_cast<const T*>(p.attended) + row * kWidth;
+      T* total = static_cast<T*>(p.total) + row * kWidth;
+      uint8_t* staging = input[0] + warp_row * kPanelRowBytes;
 
+      Accumulator<kWidth> sums;
       Rows x = Rows::load(source, rows);
+      if constexpr (kProjects) Rows::load(attended, rows).share(input, warp);
       if (next_row + kWarpRows <= p.rows) {
-        Rows::for_each(kWarpRows,
-                       [&](int, int, int at) { prefetch(source + (next_row - row) * kWidth + at); });
+        Rows::for_each(kWarpRows, [&](int, int, int at) {
+          prefetch(source + (next_row - row) * kWidth + at);
+          if constexpr (kProjects) prefetch(attended + (next_row - row) * kWidth + at);
+        });
+      }
+      if constexpr (kProjects) {
+        BiasRow<T, kWidth>::load(static_cast<const T*>(p.out_bias), kWidth).fill(sums);
+        project(shared, cursor, input, sums);
+        x.add(sums, staging);
+        x.store(total, rows);
+        source = total;
       }
       x.normalise(p.norm);
-      Rows::for_each(kWarpRows, [&](int strip, int v, int) {
-        x.vectors[strip][v].store_shared(input[strip] + swizzled(warp_row + Strip::row(v), lane_index() % 8));
-      });
-      Accumulator<kWidth> sums;
-      BiasRow<T, kWidth>::load(static_cast<const T*>(p.down_bias), kWidth).fill(sums);
-      fence_async_proxy();
-      cutlass::arch::NamedBarrier::sync(4 * kWarpSize, warpgroup);
-
+      const auto down_bias = BiasRow<T, kWidth>::load(static_cast<const T*>(p.down_bias), kWidth);
+      x.share(input, warp);
+      down_bias.fill(sums);
       multiply(p, shared, cursor, warpgroup, sums);
 
       // The rows are read again, from L2, because there is no register to keep them in.
       x = Rows::load(source, rows);
-#pragma unroll
-      for (int strip = 0; strip < Strip::kCount; ++strip) {
-        Vector<T> branch[Strip::kVectors];
-        Strip::transpose(strip, input[0] + warp_row * kPanelRowBytes, branch, [&](int i) { return sums[i]; });
-#pragma unroll
-        for (int v = 0; v < Strip::kVectors; ++v) x.vectors[strip][v] = x.vectors[strip][v] + branch[v];
-      }
-      x.store(static_cast<T*>(p.total) + row * kWidth, rows);
+      x.add(sums, staging);
+      x.store(total, rows);
       if (p.normed) {
         x.normalise(p.next_norm);
         x.store(static_cast<T*>(p.normed) + row * kWidth, rows);

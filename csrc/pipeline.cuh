@@ -23,7 +23,16 @@ struct alignas(64) TensorMap {
   // Coordinates run from the innermost dimension outward. What lies outside the tensor arrives as zeros.
   template <class... Coordinates>
   ENCFUSE_DEVICE void load(void* destination, uint64_t* barrier, Coordinates... coordinates) const {
-    cute::SM90_TMA_LOAD::copy(this, barrier, kNormalEviction, destination, coordinates...);
+    load_hinted(false, destination, barrier, coordinates...);
+  }
+
+  // What `is_last_read` then leaves L2 first.
+  template <class... Coordinates>
+  ENCFUSE_DEVICE void load_hinted(bool is_last_read, void* destination, uint64_t* barrier,
+                                  Coordinates... coordinates) const {
+    constexpr auto kFirstEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+    cute::SM90_TMA_LOAD::copy(this, barrier, is_last_read ? kFirstEviction : kNormalEviction, destination,
+                              coordinates...);
   }
 
   // The blocks of a cluster take turns to load a box into all of them, at the same offset.

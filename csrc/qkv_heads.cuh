@@ -11,8 +11,7 @@ namespace encfuse {
 
 // The rotation turns channel i with channel i + n / 2, in each of `kSegments` runs of n channels.
 template <int kHeadSize, int kSegments>
-struct NormedHeads {
-  static constexpr bool kIsGated = false;
+struct NormedHeads : PlainEpilogue {
   template <class T>
   static constexpr int kPitch = (kHeadSize / kPacketSize<T> | 1) * 16;  // odd, to spread over the banks
   template <class T>

@@ -2,8 +2,6 @@
 // gives it 16 bytes, so that global memory sees whole cache lines.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
-
 #include "wgmma.cuh"
 
 namespace encfuse {
@@ -53,10 +51,8 @@ struct Strips {
       const int first = (strip * kPanelSteps + step) * kPacketSize<T>;
       if (first >= kColumns / 2) break;
       if constexpr (sizeof(T) <= 2) {
-        const auto [words] = fragment([&](int i) { return element(first + i); });
-        auto* destination = staging + swizzled(lane % 16, 2 * step + lane / 16);
-        cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
-                                      *reinterpret_cast<cute::uint128_t*>(destination));
+        const Fragment rounded = fragment([&](int i) { return element(first + i); });
+        rounded.store_rows(staging + swizzled(lane % 16, 2 * step + lane / 16));
       } else {
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {

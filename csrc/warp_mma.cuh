@@ -6,6 +6,7 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "pieces.cuh"
+#include "wgmma.cuh"
 
 namespace encfuse {
 
@@ -13,6 +14,16 @@ namespace warp_mma {
 
 template <class Operand>
 constexpr bool kHasPieces = std::is_same_v<Operand, f32>;
+
+template <class T>
+struct InPanel {
+  static constexpr bool kIsRounded = true;
+  const uint8_t* panel;
+
+  ENCFUSE_DEVICE const uint8_t* operator()(int row, int column) const {
+    return panel + swizzled(row, column / kPacketSize<T>);
+  }
+};
 
 // 16 x 16 of an operand: one fragment of 16-bit elements, or two of 32-bit ones.
 template <class Operand>

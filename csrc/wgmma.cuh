@@ -100,5 +100,13 @@ ENCFUSE_DEVICE void wait() {
   cute::warpgroup_wait<kStillRunning>();
 }
 
+// Waits for all that has been issued, so that `sums` can be read.
+template <int kColumns>
+ENCFUSE_DEVICE void finish(Accumulator<kColumns>& sums) {
+  commit();
+  wait();
+  sums.pin();
+}
+
 }  // namespace wgmma
 }  // namespace encfuse

@@ -14,12 +14,13 @@ from torch.fx import Graph, Node
 
 from encfuse import analysis, capture
 from encfuse.ops.copies import span_bytes
+from encfuse.ops.graph_inputs import selector
 from encfuse.ops.lookahead import Lookahead
 from encfuse.ops.patch_embed import PatchEmbed
 from encfuse.passes.freeze import target_name
 from encfuse.passes.nodes import is_tensor, tensors_in, value
 from encfuse.passes.spellings import match_op
-from encfuse.weights import Weights, selector
+from encfuse.weights import Weights
 
 _log = logging.getLogger("encfuse")
 
@@ -106,7 +107,7 @@ class Replay:
             self._back_off()
         if self._calls_before_guess or not (likely := self._likely.get(first_weight.data_ptr())):
             return
-        graph = likely.pool.graphs.get(key := self._likely_keys[_signature(inputs)])
+        graph = likely.pool.graphs.get(key := self._likely_keys.get(_signature(inputs), ()))
         if graph and not torch._C._cuda_isCurrentStreamCapturing() and likely.can_be_read():
             outputs = likely.pool.run(graph, inputs)
             self._guesses[threading.get_ident()] = (likely.addresses, key[1], *map(id, inputs)), outputs

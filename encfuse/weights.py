@@ -19,14 +19,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Interpreter
 
 from encfuse.analysis import copy_graph, is_weight
+from encfuse.ops.graph_inputs import selector
 from encfuse.ops.layout import VECTOR_BYTES
-
-
-def selector(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """Like `operator.itemgetter`, and always returns a tuple."""
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return lambda items: tuple(items[index] for index in indices)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

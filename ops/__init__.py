@@ -18,7 +18,9 @@ from encfuse.ops.qkv_heads import qkv_heads
 from encfuse.ops.quantise import quantise
 from encfuse.ops.quick_gelu import quick_gelu
 from encfuse.ops.sandwich_norm import sandwich_norm
+from encfuse.ops.self_attention import self_attention
 from encfuse.ops.window_attention import window_attention
+from encfuse.ops.window_self_attention import window_self_attention
 
 __all__ = [
     "attention",
@@ -39,5 +41,7 @@ __all__ = [
     "quantise",
     "quick_gelu",
     "sandwich_norm",
+    "self_attention",
     "window_attention",
+    "window_self_attention",
 ]

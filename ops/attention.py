@@ -230,9 +230,9 @@ class Attention(Op[Tensor]):
         offsets = dense(self.offsets)
         _, heads, queries, keys = shape = self._scores_shape()
         params = _Params(
-            panel_map(query, attention_tiles.QUERY_ROWS, operand),
-            panel_map(key, plan.tiling.keys, operand),
-            panel_map(value, plan.tiling.keys, operand),
+            panel_map(query, (attention_tiles.QUERY_ROWS,), operand),
+            panel_map(key, (plan.tiling.keys,), operand),
+            panel_map(value, (plan.tiling.keys,), operand),
             *map(driver.address, (outputs, self.key_mask, self.bias, value)),
             bounds=(driver.address(self.lower), driver.address(self.upper)),
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from encfuse.ops.driver import BARRIER_BYTES, EXCLUSIVE_SHARED_BYTES, MAX_SHARED_BYTES, MAX_STAGES
@@ -60,7 +62,10 @@ def menu(head: Head) -> list[Tiling]:
     return list(dict.fromkeys(_tiling(block, head, *form) for block in _key_blocks(head) for form in forms))
 
 
-def plan_with(tiling: Tiling, heads: int, queries: int, keys: int, head: Head, multiprocessors: int) -> Plan:
+def _plans(
+    tiling: Tiling, heads: int, queries: int, keys: int, head: Head, multiprocessors: int
+) -> Iterator[tuple[float, Plan]]:
+    """For each size of a group, with the time of the busiest block, in tiles."""
     row_bytes = round_up(head.size * head.element_bytes, PANEL_ROW_BYTES)
     slot_bytes, stage_bytes = _QUERY_SLOTS * QUERY_ROWS * row_bytes, 2 * tiling.keys * row_bytes
     if tiling.splits_keys:
@@ -71,16 +76,27 @@ def plan_with(tiling: Tiling, heads: int, queries: int, keys: int, head: Head, m
     room = min((MAX_SHARED_BYTES - fixed_bytes) // stage_bytes, MAX_STAGES)
     key_blocks, query_tiles = ceil_div(keys, tiling.keys), ceil_div(queries, QUERY_ROWS)
 
-    # A whole head reads its keys once, if they fit twice over and there are heads enough to go round.
-    whole_heads = 2 * key_blocks <= room and heads >= 2 * multiprocessors
-    group_tiles = (
-        1 if tiling.splits_keys else query_tiles if whole_heads else min(query_tiles, tiling.warpgroups)
-    )
-    items = heads * ceil_div(query_tiles, group_tiles)
-    blocks = items if tiling.splits_keys else min(items, multiprocessors)
-    stages = min(room, key_blocks * ceil_div(items, blocks))
-    shared_bytes = max(fixed_bytes + stages * stage_bytes, EXCLUSIVE_SHARED_BYTES)
-    return Plan(tiling, group_tiles, items, blocks, stages, shared_bytes)
+    sizes = list(range(min(query_tiles, 1 if tiling.splits_keys else tiling.warpgroups), 0, -1))
+    # A whole head reads its keys once, if they fit beside the next head's.
+    if not tiling.splits_keys and key_blocks * min(ceil_div(heads, multiprocessors), 2) <= room:
+        sizes.insert(0, query_tiles)
+    for group_tiles in sizes:
+        groups = ceil_div(query_tiles, group_tiles)
+        items, missing = heads * groups, groups * group_tiles - query_tiles
+        blocks = min(items, multiprocessors)
+        while missing and items > blocks and math.gcd(blocks, groups) > 1:  # so that all get short groups too
+            blocks -= 1
+        turns = ceil_div(items, blocks)
+        tiles = turns * group_tiles - turns // groups * missing
+        # A warpgroup alone takes twice as long over a tile. Keys that do not stay on chip cost more to load.
+        time = max(tiles, 2 * ceil_div(tiles, tiling.warpgroups)) + turns * (0.4 if key_blocks <= room else 1)
+        stages = min(room, key_blocks * turns)
+        shared_bytes = max(fixed_bytes + stages * stage_bytes, EXCLUSIVE_SHARED_BYTES)
+        yield time, Plan(tiling, group_tiles, items, blocks, stages, shared_bytes)
+
+
+def plan_with(tiling: Tiling, heads: int, queries: int, keys: int, head: Head, multiprocessors: int) -> Plan:
+    return min(_plans(tiling, heads, queries, keys, head, multiprocessors), key=lambda pair: pair[0])[1]
 
 
 @functools.lru_cache(maxsize=1024)

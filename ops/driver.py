@@ -79,6 +79,9 @@ class OnDevice:
     def __init__(self, device_index: int) -> None:
         self._context = context(device_index)
 
+    def is_current(self) -> bool:
+        return bool(cu.cuCtxGetCurrent()[1] == self._context)
+
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self._context)
 
@@ -138,6 +141,7 @@ class Launch:
         self.kernel = kernel
         self._function, threads = load(kernel, device_index)
         self._sizes = blocks, threads, shared_bytes
+        self._stream, self._config = -1, None
         self._argument = ctypes.c_void_p()
         self._arguments = ctypes.addressof(self._argument)
         self.use(params)
@@ -146,7 +150,10 @@ class Launch:
         self.params, self._argument.value = params, ctypes.addressof(params)
 
     def start(self, stream: int) -> None:
-        call(cu.cuLaunchKernelEx, _configuration(self._sizes, stream), self._function, self._arguments, 0)
+        if stream != self._stream:
+            self._stream, self._config = stream, _configuration(self._sizes, stream)
+        if status := cu.cuLaunchKernelEx(self._config, self._function, self._arguments, 0)[0]:
+            raise DriverError(f"launching {self.kernel.name} failed: {status.name}")
 
 
 @dataclass
@@ -195,7 +202,7 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 @functools.lru_cache(maxsize=4096)
 def _encode(
-    start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int, operand: Operand
+    start: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], operand: Operand
 ) -> Any:
     rank, types = len(shape), cu.CUtensorMapDataType
     as_bits = getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * operand.element_bytes}")
@@ -212,7 +219,7 @@ def _encode(
         start,
         [cu.cuuint64_t(size) for size in reversed(shape)],
         [cu.cuuint64_t(stride) for stride in reversed(byte_strides[:-1])],
-        [cu.cuuint32_t(size) for size in (operand.panel_columns, box_rows, 1, 1, 1)[:rank]],
+        [cu.cuuint32_t(size) for size in (operand.panel_columns, *reversed(box), 1, 1, 1)[:rank]],
         [cu.cuuint32_t(1)] * rank,
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -222,19 +229,19 @@ def _encode(
     return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
 
 
-def panel_map(tensor: torch.Tensor, box_rows: int, operand: Operand) -> Any:
-    """The tensor map that loads panels of `box_rows` rows. It holds an address, and no data."""
-    return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows, operand)
+def panel_map(tensor: torch.Tensor, box: tuple[int, ...], operand: Operand) -> Any:
+    """The tensor map that loads panels, whose rows span `box` of the dimensions before the last."""
+    return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), box, operand)
 
 
-def packed_panel_map(tensor: torch.Tensor, box_rows: int, operand: Operand) -> Any:
+def packed_panel_map(tensor: torch.Tensor, box: tuple[int, ...], operand: Operand) -> Any:
     """For packed (batch, heads, length, head size), as csrc/attention.cuh describes it.
 
     The map starts before the tensor, at rows that are never asked for.
     """
     (batch, *sizes), (_, *strides) = tensor.shape, tensor.stride()
     lead, shape = sizes[1] * strides[1] * operand.element_bytes, (batch * sizes[1] + 1, *sizes)
-    encoded = _encode(tensor.data_ptr() - lead, shape, (strides[1], *strides), box_rows, operand)
+    encoded = _encode(tensor.data_ptr() - lead, shape, (strides[1], *strides), box, operand)
     if journal := _journal.get():
         journal.leads[bytes(encoded)] = lead
     return encoded

@@ -65,7 +65,7 @@ class GatedLinear(Op[Tensor]):
                 dataclasses.replace(plain, activation=self.activation),
                 dataclasses.replace(plain, combine="multiply"),
             ]
-        shape = dataclasses.replace(plain.shape, gated=True)
+        shape = dataclasses.replace(plain.shape, weights_in_tile=2)
         return [dataclasses.replace(plain, shape=shape, activation=self.activation, combine="gate")]
 
     def kernels(self) -> set[Kernel]:

@@ -35,8 +35,11 @@ class _Reader:
             self._aimed_at = target
 
 
-def _tuple_of(indices: Sequence[int]) -> Callable[[list[int]], tuple[int, ...]]:
-    return lambda addresses: tuple([addresses[index] for index in indices])
+def selector(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Like `operator.itemgetter`, and always returns a tuple."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return lambda items: tuple(items[index] for index in indices)
 
 
 class GraphInputs:
@@ -49,7 +52,7 @@ class GraphInputs:
         spans = [(stand_ins[index].data_ptr(), copies.span_bytes(stand_ins[index])) for index in copied]
         for launch, share in copies.launches(spans, stand_ins[0].get_device()) if spans else ():
             launch.start(stream)
-            self._readers.append(_Reader(launch.params, "sources", _tuple_of(copied[share]), stream))
+            self._readers.append(_Reader(launch.params, "sources", selector(copied[share]), stream))
 
     @contextlib.contextmanager
     def finding_readers(self) -> Iterator[None]:

@@ -11,10 +11,11 @@ from encfuse.ops.op import Op, register
 
 @dataclass
 class Linear(Op[Tensor]):
-    """`activation(input @ weight.T + bias) + residual`.
+    """`activation(input @ weight.T + bias) * gain + residual`.
 
     `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu". An fp32 `residual` gives an
-    fp32 result. With `scales`, `input` is FP8 from `quantise` or `linear_quantise`, and so is the product.
+    fp32 result. `gain` (outputs) needs a residual, and has its dtype. With `scales`, `input` is FP8 from
+    `quantise` or `linear_quantise`, and so is the product.
 
     `live_rows`, here and in other ops, is an int32 count on the device. Result rows past it hold no value.
     """
@@ -26,11 +27,16 @@ class Linear(Op[Tensor]):
     residual: Tensor | None = None
     scales: Tensor | None = None
     live_rows: Tensor | None = None
+    gain: Tensor | None = None
 
     def check(self) -> None:
         checks.live_rows(self.live_rows, self.input)
         product.check_operands(self.input, self.weight, self.bias, self.residual, self.scales)
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
+        if self.residual is not None:
+            checks.operand("gain", self.gain, self.weight.shape[:1], self.residual)
+        elif self.gain is not None:
+            raise ValueError("`gain` needs a `residual`")
 
     def check_kernel(self) -> None:
         product.check_kernel(self.input, self.weight, self.scales)
@@ -44,13 +50,14 @@ class Linear(Op[Tensor]):
     def reference(self) -> Tensor:
         projected = product.reference(self.input, self.weight, self.bias, self.scales)
         output = product.ACTIVATIONS[self.activation](projected).to(self.result_dtype())
+        output = output if self.gain is None else output * self.gain
         return (output if self.residual is None else output + self.residual).contiguous()
 
     def flops(self) -> int:
         return product.flops(self.input, self.weight)
 
     def as_product(self) -> product.Product:
-        combine = "nothing" if self.residual is None else "add"
+        combine = "nothing" if self.residual is None else "add" if self.gain is None else "gain_add"
         plain = product.Product.of(
             self.input, [self.weight], self.activation, combine, self.scales, self.live_rows
         )
@@ -60,7 +67,9 @@ class Linear(Op[Tensor]):
         return self.as_product().kernels()
 
     def launch(self, outputs: Tensor) -> None:
-        self.as_product().launch([self.input], [self.weight], [self.bias], [outputs], self.residual)
+        self.as_product().launch(
+            [self.input], [self.weight], [self.bias], [outputs], self.residual, gain=self.gain
+        )
 
 
 linear = register(Linear)

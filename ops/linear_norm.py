@@ -12,7 +12,7 @@ from encfuse.ops.op import Op, register
 
 @dataclass
 class LinearNorm(Op[tuple[Tensor, Tensor]]):
-    """`total = input @ weight.T + bias + residual`; returns `total` and its layer norm.
+    """`total = (input @ weight.T + bias) * gain + residual`; returns `total` and its layer norm.
 
     As autocast has it, the residual and the norm's weights may be fp32. The norm is returned as `norm_dtype`.
     """
@@ -26,9 +26,12 @@ class LinearNorm(Op[tuple[Tensor, Tensor]]):
     eps: float = 1e-5
     norm_dtype: torch.dtype | None = None
     live_rows: Tensor | None = None
+    gain: Tensor | None = None
 
     def _linear(self) -> Linear:
-        return Linear(self.input, self.weight, self.bias, "none", self.residual, live_rows=self.live_rows)
+        return Linear(
+            self.input, self.weight, self.bias, "none", self.residual, None, self.live_rows, self.gain
+        )
 
     def _norm(self) -> rows.Norm:
         return rows.Norm(self.norm_weight, self.norm_bias, self.eps, dtype=self.norm_dtype)
@@ -61,7 +64,9 @@ class LinearNorm(Op[tuple[Tensor, Tensor]]):
 
     def launch(self, outputs: tuple[Tensor, Tensor]) -> None:
         total, normed = outputs
-        self._product().launch([self.input], [self.weight], [self.bias], [total], self.residual, normed)
+        self._product().launch(
+            [self.input], [self.weight], [self.bias], [total], self.residual, normed, self.gain
+        )
 
 
 linear_norm = register(LinearNorm)

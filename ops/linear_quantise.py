@@ -64,7 +64,9 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
         plain = product.Product.of(
             self.input, self.weights[:1], self.activation, combine, self.scales, self.live_rows
         )
-        return dataclasses.replace(plain, shape=dataclasses.replace(plain.shape, gated=gated, quantises=True))
+        return dataclasses.replace(
+            plain, shape=dataclasses.replace(plain.shape, weights_in_tile=1 + gated, quantises=True)
+        )
 
     def kernels(self) -> set[Kernel]:
         return self._product().kernels()

@@ -14,17 +14,21 @@ from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
 
 MAX_WIDTH = 256
 _TILE_ROWS = 64
+_SMALL_WEIGHT_ELEMENTS = 2**16
 _MOST_HIDDEN_BYTES = 128 * 2**20
 
 
 _Params = parameters(
     up=TensorMap,
     down=TensorMap,
+    out=TensorMap,
     input=Pointer,
     up_bias=Pointer,
     down_bias=Pointer,
     total=Pointer,
     normed=Pointer,
+    attended=Pointer,
+    out_bias=Pointer,
     norm=RowNorm,
     next_norm=RowNorm,
     rows=Int,
@@ -40,9 +44,11 @@ def _warpgroups(width: int) -> int:
 
 
 @functools.cache
-def _specialise(dtype: torch.dtype, width: int, activation: str) -> Kernel:
+def _specialise(dtype: torch.dtype, width: int, activation: str, projects: bool) -> Kernel:
     return Kernel(
-        "mlp.cuh", instance("Mlp", dtype, width, _warpgroups(width), f"Activation::{activation}"), _Params
+        "mlp.cuh",
+        instance("Mlp", dtype, width, _warpgroups(width), f"Activation::{activation}", projects),
+        _Params,
     )
 
 
@@ -50,7 +56,8 @@ def _specialise(dtype: torch.dtype, width: int, activation: str) -> Kernel:
 class Mlp(Op[list[Tensor]]):
     """`total = input + down(activation(up(layer_norm(input))))`, for rows of up to 256 channels.
 
-    Returns `[total]`, or `[total, layer_norm(total)]` if `next_eps` is given.
+    Returns `[total]`, or `[total, layer_norm(total)]` if `next_eps` is given. With `attended`, of the
+    shape of `input`, `attended @ out_weight.T + out_bias` is added to `input` first.
     """
 
     input: Tensor
@@ -65,6 +72,14 @@ class Mlp(Op[list[Tensor]]):
     next_weight: Tensor | None = None
     next_bias: Tensor | None = None
     next_eps: float | None = None
+    attended: Tensor | None = None
+    out_weight: Tensor | None = None
+    out_bias: Tensor | None = None
+
+    def _projection(self) -> Linear | None:
+        if self.attended is None or self.out_weight is None:
+            return None
+        return Linear(self.attended, self.out_weight, self.out_bias, "none", self.input)
 
     def _norm(self) -> rows.Norm:
         return rows.Norm(self.norm_weight, self.norm_bias, self.eps)
@@ -80,6 +95,13 @@ class Mlp(Op[list[Tensor]]):
         checks.operand("up_bias", self.up_bias, (hidden,), self.input)
         checks.operand("down_weight", self.down_weight, (width, hidden), self.input)
         checks.operand("down_bias", self.down_bias, (width,), self.input)
+        if not self._projection() and any(
+            x is not None for x in (self.attended, self.out_weight, self.out_bias)
+        ):
+            raise ValueError("`attended` and `out_weight` need each other, and `out_bias` needs both")
+        checks.operand("attended", self.attended, self.input.shape, self.input)
+        checks.operand("out_weight", self.out_weight, (width, width), self.input)
+        checks.operand("out_bias", self.out_bias, (width,), self.input)
         checks.one_of("activation", self.activation, product.ACTIVATIONS)
         self._norm().check("norm_", width, self.input)
         if norm := self._next_norm():
@@ -95,31 +117,36 @@ class Mlp(Op[list[Tensor]]):
         return [self.input.new_empty(self.input.shape) for _ in range(1 if self.next_eps is None else 2)]
 
     def reference(self) -> list[Tensor]:
+        input = projection.reference() if (projection := self._projection()) else self.input
         hidden = Linear(
-            self._norm().reference(self.input), self.up_weight, self.up_bias, self.activation
+            self._norm().reference(input), self.up_weight, self.up_bias, self.activation
         ).reference()
-        total = Linear(hidden, self.down_weight, self.down_bias, "none", self.input).reference()
+        total = Linear(hidden, self.down_weight, self.down_bias, "none", input).reference()
         norm = self._next_norm()
         return [total, norm.reference(total)] if norm else [total]
 
     def flops(self) -> int:
-        return 2 * product.flops(self.input, self.up_weight)
+        projection = self._projection()
+        return 2 * product.flops(self.input, self.up_weight) + (projection.flops() if projection else 0)
 
     def _kernel(self) -> Kernel:
-        return _specialise(self.input.dtype, int(self.input.shape[-1]), self.activation)
+        return _specialise(
+            self.input.dtype, int(self.input.shape[-1]), self.activation, self.attended is not None
+        )
 
-    def _can_fuse(self) -> bool:
+    def can_fuse(self) -> bool:
         """In 32 bits, the hidden layer and the sums would not fit in the registers together."""
         return self.input.element_size() == 2
 
     def _is_worth_fusing(self) -> bool:
-        """A block walks the whole hidden layer alone, so few rows are quicker as separate, wide products."""
+        """A block walks the hidden layer alone, so few rows of a wide one are quicker as two products."""
         tiles = ceil_div(row_count(self.input), _TILE_ROWS)
-        return self._can_fuse() and 4 * tiles > driver.multiprocessors(self.input.device)
+        is_small = self.up_weight.numel() <= _SMALL_WEIGHT_ELEMENTS
+        return self.can_fuse() and (is_small or 4 * tiles > driver.multiprocessors(self.input.device))
 
-    def _products(self, row_count: int) -> tuple[product.Product, product.Product]:
+    def _products(self, count: int) -> tuple[product.Product, product.Product]:
         up = product.Product.of(self.input, [self.up_weight], self.activation)
-        up.shape = dataclasses.replace(up.shape, rows=row_count)
+        up.shape = dataclasses.replace(up.shape, rows=count)
         shape = dataclasses.replace(up.shape, columns=up.shape.depth, depth=up.shape.columns)
         return up, product.Product(up.dtype, up.device, shape, "none", "add", self._next_norm())
 
@@ -130,17 +157,16 @@ class Mlp(Op[list[Tensor]]):
         parts = max(ceil_div(count * len(self.up_weight) * self.input.element_size(), _MOST_HIDDEN_BYTES), 1)
         return [(count + part) // parts for part in range(parts)]
 
-    def _separate_kernels(self, row_count: int) -> set[Kernel]:
-        up, down = self._products(row_count)
+    def _separate_kernels(self, count: int) -> set[Kernel]:
+        up, down = self._products(count)
         return (
-            up.kernels()
-            | down.kernels()
-            | rows.norm_kernels(up.dtype, self._norm(), row_count, up.shape.depth)
+            up.kernels() | down.kernels() | rows.norm_kernels(up.dtype, self._norm(), count, up.shape.depth)
         )
 
     def kernels(self) -> set[Kernel]:
         separate = {kernel for count in self._slices() for kernel in self._separate_kernels(count)}
-        if self._can_fuse() and is_symbolic(row_count(self.input)):
+        separate |= projection.kernels() if (projection := self._projection()) else set()
+        if self.can_fuse() and is_symbolic(row_count(self.input)):
             return separate | {self._kernel()}
         return {self._kernel()} if self._is_worth_fusing() else separate
 
@@ -148,9 +174,11 @@ class Mlp(Op[list[Tensor]]):
         if self._is_worth_fusing():
             self._launch_fused(outputs)
             return
-        counts = self._slices()
+        counts, whole = self._slices(), self.input
+        if projection := self._projection():
+            projection.launch(whole := driver.scratch(whole, whole.shape))
         hidden = driver.scratch(outputs[0], (max(counts), len(self.up_weight)))
-        for input, *results in zip(*(matrix(x).split(counts) for x in (self.input, *outputs)), strict=True):
+        for input, *results in zip(*(matrix(x).split(counts) for x in (whole, *outputs)), strict=True):
             self._launch_separately(input, hidden[: len(input)], *results)
 
     def _launch_separately(self, input: Tensor, hidden: Tensor, total: Tensor, *normed: Tensor) -> None:
@@ -162,22 +190,27 @@ class Mlp(Op[list[Tensor]]):
     def _launch_fused(self, outputs: list[Tensor]) -> None:
         hidden, width = self.up_weight.shape
         up, down = aligned_rows(self.up_weight), aligned_rows(self.down_weight)
+        out = down if self.out_weight is None else aligned_rows(self.out_weight)
         operands = [dense(x) for x in (self.input, self.up_bias, self.down_bias)]
+        attended, out_bias = dense(self.attended), dense(self.out_bias)
         operand, norm_weights = Operand.of(up.dtype), list[Tensor | None]()
         stage_bytes = ceil_div(width, operand.panel_columns) * _TILE_ROWS * PANEL_ROW_BYTES
         # A warpgroup's rows take as much room as a stage.
         buffers = (driver.MAX_SHARED_BYTES - driver.BARRIER_BYTES) // stage_bytes
         stages = min(buffers - _warpgroups(width), driver.MAX_STAGES)
         params = _Params(
-            driver.panel_map(up, _TILE_ROWS, operand),
-            driver.panel_map(down, width, operand),
+            driver.panel_map(up, (_TILE_ROWS,), operand),
+            driver.panel_map(down, (width,), operand),
+            driver.panel_map(out, (width,), operand),
             *map(driver.address, (*operands, *outputs)),
+            attended=driver.address(attended),
+            out_bias=driver.address(out_bias),
             norm=self._norm().packed(norm_weights),
             next_norm=(self._next_norm() or rows.NO_NORM).packed(norm_weights),
             rows=row_count(self.input),
             hidden=hidden,
             stages=stages,
-            weights_are_ready=lookahead.are_ready(up, down),
+            weights_are_ready=lookahead.are_ready(up, down, out),
         )
         blocks = min(ceil_div(row_count(self.input), _TILE_ROWS), driver.multiprocessors(up.device))
         shared_bytes = driver.BARRIER_BYTES + (stages + _warpgroups(width)) * stage_bytes

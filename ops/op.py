@@ -124,6 +124,23 @@ def _with_autograd(op: type[Op[R]], keys: torch.DispatchKeySet, *arguments: Any)
         return op.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
+def _ahead_of(dispatcher: Callable[..., Any], op: type[Op[Any]]) -> Callable[..., Any]:
+    """The dispatcher takes longer over a long schema than a recording takes to launch."""
+    names, defaults = tuple(inspect.signature(op).parameters), op.defaults
+
+    @functools.wraps(dispatcher)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        rest = defaults[len(args) :]
+        if kwargs:
+            unused = dict(kwargs)
+            rest = tuple(map(unused.pop, names[len(args) :], rest))
+        if (kwargs and unused) or (repeated := recording.repeat(op, args + rest)) is None:
+            return dispatcher(*args, **kwargs)
+        return repeated
+
+    return call
+
+
 def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     """Define `torch.ops.encfuse.<name>` from an `Op` class, and return a typed function that calls it."""
     op = cast(type[Op[R]], constructor)
@@ -131,11 +148,6 @@ def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     op.defaults = tuple(parameter.default for parameter in inspect.signature(op).parameters.values())
 
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        # The dispatcher takes longer over a long schema than a recording takes to launch.
-        if not torch.compiler.is_compiling():
-            arguments = vars(op(*args, **kwargs)).values() if kwargs else args + op.defaults[len(args) :]
-            if (repeated := recording.repeat(op, arguments)) is not None:
-                return repeated  # type: ignore[no-any-return]
         return op.overload(*args, **kwargs)  # type: ignore[no-any-return]
 
     returns = inspect.signature(op.reference).return_annotation
@@ -145,7 +157,10 @@ def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
 
     schema = torch.library.infer_schema(wrapper, mutates_args=(), op_name=op.name)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    op.overload = getattr(torch.ops.encfuse, op.name).default
+    packet = getattr(torch.ops.encfuse, op.name)
+    op.overload = packet.default
+    for entry in (packet, op.overload):
+        entry._op = _ahead_of(entry._op, op)
     _LIBRARY.impl(op.name, functools.partial(_on_any_device, op), "CompositeExplicitAutograd")
     _LIBRARY.impl(op.name, functools.partial(_on_cuda, op), "CUDA")
     _LIBRARY.impl(op.name, functools.partial(_with_autograd, op), "Autograd", with_keyset=True)

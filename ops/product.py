@@ -18,6 +18,7 @@ from encfuse.ops.kernel import (
     Float,
     Int,
     Kernel,
+    Long,
     Matrix,
     Pointer,
     TensorMap,
@@ -53,6 +54,7 @@ _Params = parameters(
     biases=Pointer * MAX_PRODUCTS,
     outputs=Pointer * MAX_PRODUCTS,
     residual=Pointer,
+    gain=Pointer,
     later_weights=_Prefetch * lookahead.MAX_SPANS,
     rows=Int,
     columns=Int,
@@ -79,6 +81,12 @@ _Params = parameters(
     weight_scales=Pointer * MAX_PRODUCTS,
     output_scales=Pointer,
     live_rows=Pointer,
+    key_mask=Pointer,
+    key_mask_strides=Long * 2,
+    length=Int,
+    causal=Int,
+    empty_rows=Int,
+    scale=Float,
 )
 
 
@@ -184,12 +192,15 @@ class Product:
     norm: rows.Norm | None = None
     is_clipped: bool = False
     rotary_segments: int = 0
+    key_mask_dtype: torch.dtype | None = None
     scales: Tensor | None = None  # of an FP8 input
     weight_dtype: torch.dtype = torch.bfloat16  # beside an FP8 input
     live_rows: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.shape = dataclasses.replace(self.shape, has_residual=self.combine in ("add", "multiply"))
+        self.shape = dataclasses.replace(
+            self.shape, has_residual=self.combine in ("add", "gain_add", "multiply")
+        )
 
     @classmethod
     def of(
@@ -219,7 +230,11 @@ class Product:
 
     def _split_cycles(self) -> float | None:
         """The row kernel adds up splits, so they come free where it runs anyway, for the norm."""
-        is_plain = self.activation == "none" and self.combine in ("nothing", "add") and not self.is_clipped
+        is_plain = (
+            self.activation == "none"
+            and self.combine in ("nothing", "add", "gain_add")
+            and not self.is_clipped
+        )
         suits_rows = self.shape.products == 1 and self.shape.columns <= rows.MAX_WIDTH
         if not (is_plain and suits_rows and self.live_rows is None):
             return None
@@ -235,6 +250,9 @@ class Product:
         if shape.head_size:
             heads = ("NormedHeads", shape.head_size, self.rotary_segments)
             return _specialise(operand, tiling, "qkv_heads.cuh", heads, is_counted)
+        if shape.sequence_rows:
+            attended = ("Attended", shape.sequence_rows, tiling.team_warpgroups, self.key_mask_dtype)
+            return _specialise(operand, tiling, "self_attention.cuh", attended, is_counted)
         steps = f"Activation::{self.activation}", f"Combine::{self.combine}"
         whole = (
             ("Quantised", *steps) if shape.quantises else ("Finished", self.dtype, *steps, self.is_clipped)
@@ -269,13 +287,16 @@ class Product:
         outputs: Sequence[Tensor],
         residual: Tensor | None = None,
         normed: Tensor | None = None,
+        gain: Tensor | None = None,
         **epilogue_fields: Any,
     ) -> None:
         plan, shape = self.plan(), self.shape
         matrices = {id(input): input for input in inputs}
-        matrices = {key: matrix(input) for key, input in matrices.items()}
+        matrices = {
+            key: (aligned_rows if shape.sequence_rows else matrix)(input) for key, input in matrices.items()
+        }
         inputs = [matrices[id(input)] for input in inputs]
-        residual = dense(residual)
+        residual, gain = dense(residual), dense(gain)
         weights, biases = [aligned_rows(weight) for weight in weights], [dense(bias) for bias in biases]
         split = plan.splits > 1
         sums = outputs
@@ -291,13 +312,19 @@ class Product:
             loaded[count:], weight_scales = zip(*map(_quantise_weight, weights), strict=True)
         plain = list(map(halve.describe, [*inputs, *weights], ceilings))
 
-        weight_rows = plan.tiling.columns // (1 + shape.gated)
+        weight_rows = plan.tiling.columns // shape.weights_in_tile
+        box = (
+            (plan.tile_rows // shape.sequence_rows, shape.sequence_rows)
+            if shape.sequence_rows
+            else (plan.tile_rows,)
+        )
         params = _Params(
-            inputs=tuple(driver.panel_map(x, plan.tile_rows, shape.operand) for x in loaded[:count]),
-            weights=tuple(driver.panel_map(x, weight_rows, shape.operand) for x in loaded[count:]),
+            inputs=tuple(driver.panel_map(x, box, shape.operand) for x in loaded[:count]),
+            weights=tuple(driver.panel_map(x, (weight_rows,), shape.operand) for x in loaded[count:]),
             biases=tuple(map(driver.address, biases)),
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
+            gain=driver.address(gain),
             later_weights=tuple(
                 (start, size, round_up(ceil_div(size, plan.blocks * plan.prefetch_steps()), 128))
                 for start, size in lookahead.spans_after(weights)
@@ -325,6 +352,6 @@ class Product:
         )
         driver.launch(self._kernel(plan.tiling, split), params, self.device, plan.blocks, plan.shared_bytes)
         if split:
-            rows.add_splits(sums[0], residual, outputs[0], self.norm, normed)
+            rows.add_splits(sums[0], gain, residual, outputs[0], self.norm, normed)
         elif self.norm and normed is not None:
             rows.normalise(matrix(outputs[0]), self.norm, normed, live_rows=self.live_rows)

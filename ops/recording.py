@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.overrides import has_torch_function
 
-from encfuse.ops import driver
+from encfuse.ops import driver, lookahead
 from encfuse.ops.kernel import Pointer, TensorMap
 from encfuse.ops.layout import VECTOR_BYTES, round_up
 
@@ -75,6 +75,18 @@ def _aligned_copy(params: ctypes.Structure) -> ctypes.Structure:
     return copy
 
 
+def _locate(address: int, memory: list[tuple[Tensor, int, int]]) -> tuple[int, int]:
+    """From tensors with the index of their allocation and their offset in it, the same for an address."""
+    places = {
+        (index, start + offset)
+        for tensor, index, start in memory
+        if 0 <= (offset := address - tensor.data_ptr()) < (tensor.nbytes if tensor.is_contiguous() else 1)
+    }
+    if len(places) != 1:
+        raise KeyError(address)
+    return places.pop()
+
+
 class Recording:
     """A call's memory is its inputs, its outputs, and one allocation for all of its scratch."""
 
@@ -84,13 +96,13 @@ class Recording:
         made = list(outputs) if self._structure else [outputs]
         self._output_count, self._device = len(made), inputs[0].get_device()
         self._layouts = [(tuple(x.shape), x.stride(), x.dtype, self._device) for x in made]
-        places = {x.data_ptr(): (index, 0) for index, x in enumerate([*inputs, *made])}
+        memory = [(x, index, 0) for index, x in enumerate([*inputs, *made])]
         scratch_index, scratch_bytes = len(inputs) + len(made), 0
         self._setters: list[list[Callable[[int], Any]]] = [[] for _ in range(scratch_index + 1)]
         self._launches: list[driver.Launch] = []
         for step in journal.steps:
             if isinstance(step, Tensor):
-                places[step.data_ptr()] = scratch_index, scratch_bytes
+                memory.append((step, scratch_index, scratch_bytes))
                 scratch_bytes += round_up(step.nbytes, _SCRATCH_ALIGNMENT)
                 continue
             step.use(params := _aligned_copy(step.params))
@@ -98,7 +110,7 @@ class Recording:
             for offset, is_map in _address_fields(type(params)):
                 if address := Pointer.from_buffer(params, offset).value:
                     lead = journal.leads.get(bytes(TensorMap.from_buffer(params, offset)), 0) if is_map else 0
-                    index, shift = places[address + lead]
+                    index, shift = _locate(address + lead, memory)
                     setter = _setter(ctypes.addressof(params) + offset, is_map, shift - lead)
                     self._setters[index].append(setter)
         if scratch_bytes:
@@ -114,15 +126,22 @@ class Recording:
                     setter(address)
                 self._addresses[index] = address
 
-    def run(self, addresses: list[int]) -> Any:
-        made = list(itertools.starmap(driver.empty, self._layouts))
-        addresses += map(Tensor.data_ptr, made)
-        stream = driver.current_stream(self._device)
-        with self._lock, self._on_device:
+    def _start(self, addresses: list[int], stream: int) -> None:
+        with self._lock:
             if addresses != self._addresses:
                 self._move_to(addresses)
             for launch in self._launches:
                 launch.start(stream)
+
+    def run(self, addresses: list[int]) -> Any:
+        made = list(itertools.starmap(driver.empty, self._layouts))
+        addresses += map(Tensor.data_ptr, made)
+        stream = driver.current_stream(self._device)
+        if self._on_device.is_current():
+            self._start(addresses, stream)
+        else:
+            with self._on_device:
+                self._start(addresses, stream)
         return self._structure(made[: self._output_count]) if self._structure else made[0]
 
 
@@ -145,6 +164,8 @@ def repeat(op: Any, arguments: Iterable[Any]) -> Any:
 
     A recording's check includes the tensors' dispatch keys and the thread's.
     """
+    if lookahead.is_active() or torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled():
+        return None
     tensors: list[Tensor] = []
     try:
         known = _recordings.get(_kind(op, arguments, tensors), ())

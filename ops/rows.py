@@ -37,7 +37,6 @@ _Params = parameters(
     norm=RowNorm,
     input_stride=Long,
     rows=Int,
-    width=Int,
     splits=Int,
     image_height=Int,
     image_width=Int,
@@ -53,6 +52,7 @@ _Params = parameters(
     has_norm=Int,
     input_is_ready=Int,
     live_rows=Pointer,
+    gain=Pointer,
 )
 
 
@@ -122,8 +122,8 @@ def _specialise(
     types: tuple[torch.dtype, ...], width: int, few_rows: bool, source: str, is_counted: bool
 ) -> tuple[Kernel, int]:
     """Return the kernel and its rows per block. Few rows are bound by latency, so they spread further."""
-    *sizes, rows_per_block = spread(width // 8, 1 if few_rows else 8 // types[0].itemsize)
-    name = instance("LayerNorm", *types, *sizes, source)
+    threads, _, rows_per_block = spread(width // 8, 1 if few_rows else 8 // types[0].itemsize)
+    name = instance("LayerNorm", *types, width, threads, source)
     return Kernel(
         "layer_norm.cuh", instance("Counted", name) if is_counted else name, _Params
     ), rows_per_block
@@ -181,7 +181,6 @@ def _launch(
         norm=norm.packed(weights),
         input_stride=input.stride(0),
         rows=rows,
-        width=width,
         centred=norm.centred,
         live_rows=driver.address(live_rows),
         **source_fields,
@@ -210,10 +209,15 @@ def quantise(
 
 
 def add_splits(
-    splits: Tensor, residual: Tensor | None, total: Tensor, norm: Norm | None, normed: Tensor | None
+    splits: Tensor,
+    gain: Tensor | None,
+    residual: Tensor | None,
+    total: Tensor,
+    norm: Norm | None,
+    normed: Tensor | None,
 ) -> None:
-    """`total = splits.sum(0) + residual`, and `normed = norm(total)`."""
-    _launch("Splits", splits, residual, total, norm, normed, splits=len(splits))
+    """`total = splits.sum(0) * gain + residual`, and `normed = norm(total)`."""
+    _launch("Splits", splits, residual, total, norm, normed, splits=len(splits), gain=driver.address(gain))
 
 
 def sandwich(

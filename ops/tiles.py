@@ -11,7 +11,9 @@ from encfuse.ops.layout import ceil_div, round_up
 from encfuse.ops.operand import PANEL_ROW_BYTES, Operand
 
 _POWER_BOUND_FLOPS = 10e9
-_WHOLE_MULTIPROCESSOR_CYCLES = 1500  # such a block cannot start until its predecessor's has gone
+_WHOLE_MULTIPROCESSOR_CYCLES = 2750  # such a block cannot start until its predecessor's has gone
+_CLUSTER_CYCLES = 2650
+_FEW_WAVES = 2  # with more, the costs of a cluster's start and of a late residual do not show
 _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kernel
 
 LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
@@ -39,9 +41,11 @@ MANY_ROWS = (
     Tiling(128, 192, 1, 2, 2, 1),
     Tiling(128, 256, 2, 1, 2, 1),
 )
+# For a wave or two, in which a second team would have no epilogue to hide.
+SOME_ROWS = (Tiling(128, 128, 2, 1, 1, 1), Tiling(192, 128, 3, 1, 1, 1))
 # These keep to half of the registers, so that their neighbours in the stream can overlap with them.
 FEW_ROWS = (
-    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (32, 48, 64)),
+    *(Tiling(64, columns, 1, 1, 1, 2) for columns in (32, 48, 64, 128)),
     *(Tiling(128, columns, 2, 1, 1, 2) for columns in (48, 64, 80, 96)),
 )
 
@@ -56,6 +60,10 @@ SCALED_BY_STAGE = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 19
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
 
+# A head's Q, K and V, by the rows of a sequence. Those that do not divide 128 waste less of a taller tile.
+ATTENDED_HEAD_SIZE = 64
+ATTENDED = {rows: Tiling(256, 192, 2, 1, 2, 1) if 128 % rows else MANY_ROWS[2] for rows in (16, 32, 64, 80)}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -64,11 +72,12 @@ class Shape:
     columns: int
     depth: int
     products: int = 1
-    gated: bool = False  # two weights of `columns` rows share each tile
+    weights_in_tile: int = 1  # side by side, of `columns` rows each
     head_size: int = 0  # if not 0, the epilogue works on whole heads
     has_residual: bool = False
     scaled_by_stage: bool = False
     quantises: bool = False
+    sequence_rows: int = 0  # if not 0, the epilogue attends within sequences that are padded to this
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,8 @@ def _stages(tiling: Tiling, shape: Shape, tile_rows: int, panels_per_block: int)
     fixed_bytes = (
         BARRIER_BYTES + tiling.teams * tiling.depth_teams * tiling.team_warpgroups * 64 * staging_row_bytes
     )
+    if shape.sequence_rows:  # a tile's keys and values
+        fixed_bytes = BARRIER_BYTES + tiling.teams * tiling.rows * 2 * PANEL_ROW_BYTES
     if tiling.depth_teams > 1:
         fixed_bytes += tiling.depth_teams * tiling.rows * (tiling.columns + 4) * 4  # the teams' sums
     input_panels, weight_panels = 1 + (shape.operand is Operand.F32), 1 + is_halved(tiling, shape)
@@ -113,10 +124,11 @@ def _stages(tiling: Tiling, shape: Shape, tile_rows: int, panels_per_block: int)
 
 
 def plan_with(tiling: Tiling, shape: Shape, splits: int, multiprocessors: int) -> Plan:
-    row_tiles = round_up(ceil_div(shape.rows, tiling.rows), tiling.cluster_size)
-    column_tiles = ceil_div(shape.columns * (1 + shape.gated), tiling.columns)
+    most_rows = tiling.rows - tiling.rows % (shape.sequence_rows or 1)
+    row_tiles = round_up(ceil_div(shape.rows, most_rows), tiling.cluster_size)
+    column_tiles = ceil_div(shape.columns * shape.weights_in_tile, tiling.columns)
     # Rows are spread evenly, since a block's time follows the bytes that it loads. Pieces are cut in place.
-    fewest_rows = tiling.rows if tiling.depth_teams > 1 else tiling.rows - 56
+    fewest_rows = most_rows if tiling.depth_teams > 1 or shape.sequence_rows else tiling.rows - 56
     tile_rows = max(round_up(ceil_div(shape.rows, row_tiles), 8), fewest_rows)
     stage_depth = halve.STAGE_DEPTH if is_halved(tiling, shape) else shape.operand.panel_columns
     panels = ceil_div(shape.depth, stage_depth)
@@ -135,39 +147,49 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     # A 128-byte row costs a cycle on its way into the multiprocessor, and one on the path that all share.
     own_rows = plan.tile_rows + tiling.columns
     shared_rows = (plan.tile_rows + tiling.columns / tiling.cluster_size) * plan.blocks / multiprocessors
-    panel = max(tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), own_rows + shared_rows)
-    preparation = 0.0
+    panel = max(
+        tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), 1.19 * (own_rows + shared_rows)
+    )
+    preparation, weight_rows = 0.0, shape.columns * shape.products * shape.weights_in_tile
     if is_halved(tiling, shape):
         panel, shared_rows = 3 * panel, 2 * shared_rows
-        elements = (shape.rows + shape.columns * (shape.products + shape.gated)) * shape.depth
+        elements = (shape.rows + weight_rows) * shape.depth
         preparation = LAUNCH_CYCLES + _HALVING_CYCLES * elements
     elif tiling.depth_teams > 1:
         panel = _CUTTING_CYCLES + 8 * tiling.rows
         preparation = (math.ceil(waves) - 1) * _TURNAROUND_CYCLES[shape.has_residual]
-    if 2 * shape.rows * shape.columns * shape.depth * (shape.products + shape.gated) > _POWER_BOUND_FLOPS:
+    if 2 * shape.rows * weight_rows * shape.depth > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
-        panel, waves = panel + 1.1 * shared_rows, (waves + math.ceil(waves)) / 2
+        panel, waves = panel + 1.1 * shared_rows, 0.42 * waves + 0.58 * math.ceil(waves)
     else:
         waves = math.ceil(waves)
-    epilogues = (1 if tiling.teams == 2 else waves) * 0.1 * plan.tile_rows * tiling.columns
-    partial_sums = 0.4 * plan.splits * shape.rows * shape.columns / multiprocessors if plan.splits > 1 else 0
-    start = _WHOLE_MULTIPROCESSOR_CYCLES if tiling.blocks_per_sm == 1 else 0
+    # The widest sums leave no registers in which to load a residual ahead.
+    is_short = waves <= _FEW_WAVES
+    is_late = is_short and tiling.teams == 2 and tiling.columns > 128
+    residual = (0.25 if is_late else 0.1) * (shape.has_residual and plan.splits == 1)
+    epilogues = (1 if tiling.teams == 2 else waves) * (0.165 + residual) * plan.tile_rows * tiling.columns
+    partial_sums = 0.47 * plan.splits * shape.rows * shape.columns / multiprocessors if plan.splits > 1 else 0
+    start = _WHOLE_MULTIPROCESSOR_CYCLES * (tiling.blocks_per_sm == 1) + _CLUSTER_CYCLES * (
+        is_short and tiling.cluster_size > 1
+    )
     return preparation + start + waves * plan.panels_per_split * panel + epilogues + partial_sums
 
 
 def menu(shape: Shape) -> tuple[Tiling, ...]:
+    if shape.sequence_rows:
+        return (ATTENDED[shape.sequence_rows],)
     if shape.head_size:
         if shape.operand is not Operand.F32:
             return (Tiling(128, 2 * shape.head_size, 1, 2, 2, 1),)
         warpgroups = 2 if shape.head_size <= 72 else 1  # as many as leave room for two stages
         return (Tiling(64 * warpgroups, 2 * shape.head_size, warpgroups, 1, 2, 1),)
     if shape.quantises:
-        return (QUANTISING[shape.gated],)
+        return (QUANTISING[shape.weights_in_tile - 1],)
     if shape.operand is Operand.E4M3:
         return SCALED_BY_STAGE if shape.scaled_by_stage else SCALED_BY_ROW
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
-    tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + FEW_ROWS
-    return tuple(tiling for tiling in tilings if not shape.gated or tiling.columns % 32 == 0)
+    tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + SOME_ROWS + FEW_ROWS
+    return tuple(tiling for tiling in tilings if tiling.columns % (16 * shape.weights_in_tile) == 0)
 
 
 def can_split(tiling: Tiling) -> bool:

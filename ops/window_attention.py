@@ -2,7 +2,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +26,8 @@ class _BiasSource(ctypes.Structure):
     _fields_ = (("table", Pointer), ("index", Pointer), ("entries", Int), ("heads", Int))
 
 
-_GatherParams = parameters(bias=_BiasSource, gathered=Pointer, query_tiles=Int)
-_Params = parameters(
+_GatherParams = parameters(bias=_BiasSource, gathered=Pointer, query_tiles=Int, bias_is_ready=Int)
+Params = parameters(
     operands=Pointer * 3,
     paddings=Pointer * 3,
     output=Pointer,
@@ -47,6 +47,9 @@ _Params = parameters(
     bias_is_ready=Int,
     scale=Float,
     mask_value=Float,
+    weights=Pointer * 3,
+    weights_are_ready=Int,
+    heads_in_block=Int,
 )
 
 
@@ -75,7 +78,7 @@ def _plan(dtype: torch.dtype, operand: Operand, head_size: int, window: int, cos
             )
             type_name = instance("WindowAttention", operand, head_size, window, warps, blocks, cosine)
             return _Plan(
-                Kernel("window_attention.cuh", type_name, _Params),
+                Kernel("window_attention.cuh", type_name, Params),
                 Kernel("window_attention.cuh", instance("GatherBias", dtype, window), _GatherParams),
                 steps,
                 warps,
@@ -118,6 +121,9 @@ class WindowAttention(Op[Tensor]):
 
     def _head_size(self) -> int:
         return int(self.query.shape[-1] // self.bias_table.shape[1])
+
+    def window_count(self) -> int:
+        return self.query.shape[0] * self._windows().count
 
     def _scale(self) -> float:
         return self._head_size() ** -0.5 if self.scale is None else self.scale
@@ -181,30 +187,49 @@ class WindowAttention(Op[Tensor]):
         return merged.reshape(self.query.shape).contiguous()
 
     def flops(self) -> int:
-        return 4 * self.query.shape[0] * self._windows().count * self.window**4 * self.query.shape[-1]
+        return 4 * self.window_count() * self.window**4 * self.query.shape[-1]
+
+    def gather_kernel(self) -> Kernel:
+        return self._plan().gather_kernel
 
     def kernels(self) -> set[Kernel]:
-        return {self._plan().kernel, self._plan().gather_kernel}
+        return {self._plan().kernel, self.gather_kernel()}
 
-    def _gather(self, bias: _BiasSource) -> Tensor:
+    def _gather(self, bias: _BiasSource, is_ready: bool) -> Tensor:
         plan, query_tiles = self._plan(), self._plan().slices * self._plan().warps
         gathered = driver.scratch(self.query, (bias.heads * query_tiles * plan.steps, _WARP_ROWS**2))
-        params = _GatherParams(bias, gathered.data_ptr(), query_tiles)
+        params = _GatherParams(bias, gathered.data_ptr(), query_tiles, is_ready)
         driver.launch(plan.gather_kernel, params, gathered.device, len(gathered))
         return gathered
 
     def launch(self, outputs: Tensor) -> None:
-        plan, windows, device = self._plan(), self._windows(), outputs.device
-        operands = [matrix(x) for x in (self.query, self.key, self.value)]
-        operands = [x if x.stride(0) <= _MAX_TOKEN_STRIDE else x.contiguous() for x in operands]
+        plan, count = self._plan(), self.window_count()
+        blocks_per_walker = self.bias_table.shape[1] * plan.slices
+        room = driver.multiprocessors(outputs.device) * plan.blocks_per_sm
+        walkers = min(max(room // blocks_per_walker, 1), count)
+        grid = walkers * blocks_per_walker, plan.shared_bytes
+        self.launch_kernel(plan.kernel, grid, [self.query, self.key, self.value], outputs, walkers)
+
+    def launch_kernel(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, int],
+        operands: list[Tensor],
+        outputs: Tensor,
+        walkers: int,
+        windows_at_once: int = 1,
+        **more_fields: Any,
+    ) -> None:
+        """`grid` is the blocks and their shared bytes. `walkers` blocks serve each slice of a head."""
+        windows, count = self._windows(), self.window_count()
+        operands = [x if x.stride(0) <= _MAX_TOKEN_STRIDE else x.contiguous() for x in map(matrix, operands)]
         paddings = [dense(x) for x in self._paddings()]
         table, index, head_scales = dense(self.bias_table), dense(self.bias_index), dense(self.head_scales)
-        count, blocks_per_walker = len(outputs) * windows.count, table.shape[1] * plan.slices
-        walkers = min(max(driver.multiprocessors(device) * plan.blocks_per_sm // blocks_per_walker, 1), count)
         bias = _BiasSource(table.data_ptr(), index.data_ptr(), *table.shape)
+        is_ready = lookahead.are_ready(table, index)
         # Blocks with one window each have time to gather while the projections still run.
-        gathered = None if walkers == count else self._gather(bias)
-        params = _Params(
+        gathered = None if walkers * windows_at_once >= count else self._gather(bias, is_ready)
+        params = Params(
             tuple(map(driver.address, operands)),
             tuple(map(driver.address, paddings)),
             outputs.data_ptr(),
@@ -220,11 +245,12 @@ class WindowAttention(Op[Tensor]):
             shift_across=self.shift[1],
             windows=count,
             walkers=walkers,
-            bias_is_ready=gathered is None and lookahead.are_ready(table, index),
+            bias_is_ready=gathered is None and is_ready,
             scale=self._scale(),
             mask_value=self.mask_value,
+            **more_fields,
         )
-        driver.launch(plan.kernel, params, device, walkers * blocks_per_walker, plan.shared_bytes)
+        driver.launch(kernel, params, outputs.device, *grid)
 
 
 window_attention = register(WindowAttention)

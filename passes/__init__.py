@@ -32,6 +32,7 @@ from encfuse.passes import (
     residual,
     rms_norm,
     sandwich_norm,
+    self_attention,
     sizes,
     tidy,
     window_attention,
@@ -82,10 +83,13 @@ RULES: tuple[Rule, ...] = (
     # Fuse further.
     sandwich_norm.fuse_sandwich,
     mlp.fuse_mlp,
+    mlp.fuse_projection,
     linear_norm.fuse_linear_norm,
     parallel_linear.fuse_parallel_linear,
     activation.recognise_quick_gelu,
     packed_rows.pack_rows,
+    self_attention.fuse_self_attention,
+    self_attention.fuse_window_self_attention,
     # Tidy up.
     autocast.gather_casts,
     tidy.spell_out_restride,

@@ -6,6 +6,7 @@ after:  linear(pad(layer_norm(x, dtype=half)), cast([weight, ...], half)[0])
 Each call casts the weights as they are then, so nothing is read from autocast's cache.
 """
 
+from collections.abc import Iterator
 from types import SimpleNamespace
 
 import torch
@@ -15,11 +16,13 @@ from torch.fx import Graph, Node
 from encfuse.ops.cast import Cast
 from encfuse.passes.clipping import match_clip
 from encfuse.passes.freeze import target_name
-from encfuse.passes.nodes import is_tensor, read_once, tensors_in, value
+from encfuse.passes.nodes import hint, is_tensor, read_once, tensors_in, value
 from encfuse.passes.rewriter import GRAD_ENABLED, Rewriter
 from encfuse.passes.spellings import RESHAPES, SPLITS, match, match_cast, match_zero_pad, spelled
 
 # These compute in the dtype of their result: the products by autocast, and `clamp` by type promotion.
+_ELEMENTS_CAST_AT_ONCE = 17 * 2**18  # as many as a product prefetches, and some biases
+_FEW_ELEMENTS = 2**16  # a bias goes with its weight
 _CASTING = (
     "linear",
     "conv2d",
@@ -79,8 +82,20 @@ def hoist_cast(node: Node, rewriter: Rewriter) -> None:
     rewriter.replace(node, moved)
 
 
+def _runs(casts: list[Node]) -> Iterator[list[Node]]:
+    run, elements = list[Node](), 0
+    for cast in casts:
+        size = hint(value(cast).numel())
+        if run and size > _FEW_ELEMENTS and elements + size > _ELEMENTS_CAST_AT_ONCE:
+            yield run
+            run, elements = [], 0
+        run.append(cast)
+        elements += size
+    yield from filter(None, [run])
+
+
 def gather_casts(node: Node, rewriter: Rewriter) -> None:
-    """One op casts all the weights."""
+    """One op casts a few weights, just before they are read, so that the copies reach the products by L2."""
 
     def kind(cast: Node) -> tuple[object, ...] | None:
         source = match_cast(cast)
@@ -90,10 +105,15 @@ def gather_casts(node: Node, rewriter: Rewriter) -> None:
 
     if not (own := kind(node)):
         return
-    casts = [x for x in node.graph.nodes if x >= node and kind(x) == own]
-    results = rewriter.emit(Cast, inputs=[match_cast(x) for x in casts], dtype=value(node).dtype)
-    for old, new in [(old, rewriter.pick(results, index)) for index, old in enumerate(casts)]:
-        rewriter.replace(old, new)
+    casts = sorted(
+        (x for x in node.graph.nodes if x >= node and x.users and kind(x) == own), key=lambda x: min(x.users)
+    )
+    for group in _runs(casts):
+        reader = min(group[0].users)
+        rewriter.move_before(reader if reader.meta.get(GRAD_ENABLED) == own[-1] else min(group))
+        results = rewriter.emit(Cast, inputs=[match_cast(x) for x in group], dtype=value(group[0]).dtype)
+        for old, new in [(old, rewriter.pick(results, index)) for index, old in enumerate(group)]:
+            rewriter.replace(old, new)
 
 
 RULES = (spell_out_casts, hoist_cast, gather_casts)

@@ -55,7 +55,7 @@ def _emit_with_producer(source: Node, is_read_by_linears: bool, rewriter: Rewrit
         return rewriter.emit(Quantise, input=norm["input"], **norm_arguments(norm), centred=norm["centred"])
     if not is_read_by_linears:  # no other op takes a scale for each block of a row
         return None
-    if (up := match_op(source, Linear)) and up.pop("residual") is None:
+    if (up := match_op(source, Linear)) and (up.pop("residual"), up.pop("gain")) == (None, None):
         weights, biases = [up.pop("weight")], [up.pop("bias")]
         return rewriter.emit(LinearQuantise, **up, weights=weights, biases=biases)
     if (

@@ -5,7 +5,7 @@ from torch.fx import Node
 from encfuse.ops.linear import Linear
 from encfuse.ops.mlp import Mlp
 from encfuse.passes.layer_norm import match_plain_norm, next_norm, norm_arguments
-from encfuse.passes.nodes import read_once
+from encfuse.passes.nodes import read_once, same_sizes, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match_op
 
@@ -16,7 +16,7 @@ def fuse_mlp(node: Node, rewriter: Rewriter) -> None:
     norm = up and match_plain_norm(up["input"])
     if not (down and up and norm and read_once(down["input"], up["input"])):
         return
-    if norm["dtype"]:
+    if norm["dtype"] or down["gain"]:
         return
     if down["residual"] is not norm["input"] or down["activation"] != "none" or up["residual"] is not None:
         return
@@ -38,3 +38,26 @@ def fuse_mlp(node: Node, rewriter: Rewriter) -> None:
         rewriter.replace(follower, rewriter.pick(results, 1))
     if not node._erased:
         rewriter.replace(node, rewriter.pick(results, 0))
+
+
+def fuse_projection(node: Node, rewriter: Rewriter) -> None:
+    """`mlp(x + linear(attended))` -> `mlp(x, attended)`."""
+    mlp = match_op(node, Mlp)
+    out = mlp and not mlp["attended"] and read_once(mlp["input"]) and match_op(mlp["input"], Linear)
+    if not (mlp and out and out["residual"]) or out["activation"] != "none" or out["gain"] or out["scales"]:
+        return
+    is_like_total = same_sizes(value(out["input"]).shape, value(mlp["input"]).shape)
+    if (
+        not is_like_total
+        or value(out["input"]).dtype != value(mlp["input"]).dtype
+        or not Mlp(**value(mlp)).can_fuse()
+    ):
+        return
+    mlp |= {
+        "input": out["residual"],
+        "attended": out["input"],
+        "out_weight": out["weight"],
+        "out_bias": out["bias"],
+    }
+    for old, new in rewriter.paired_results(node, rewriter.emit(Mlp, **mlp)):
+        rewriter.replace(old, new)

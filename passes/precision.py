@@ -25,6 +25,8 @@ from encfuse.passes.reshapes import row_sources
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import SPLITS, VIEWS, match, match_cast, match_op, op_arguments
 
+_WITH_RESIDUAL = ("residual", "gain")
+
 
 def _behind_moves(node: Node) -> tuple[Node, list[SimpleNamespace]]:
     moves: list[SimpleNamespace] = []
@@ -66,9 +68,9 @@ def narrow_product(node: Node, rewriter: Rewriter) -> None:
     dtype = rewriter.settings.precision.half_types.get(group)
     if not dtype or value(node.all_input_nodes[0]).dtype != torch.float32:
         return
-    kept = "bias" if op is Attention else "residual"  # the kernels add these in fp32
+    kept = ("bias",) if op is Attention else _WITH_RESIDUAL  # the kernels add these in fp32
     arguments = {
-        name: argument if name == kept else map_arg(argument, lambda x: _in_type(x, dtype, rewriter))
+        name: argument if name in kept else map_arg(argument, lambda x: _in_type(x, dtype, rewriter))
         for name, argument in op_arguments(node).items()
     }
     for old, new in rewriter.paired_results(node, rewriter.emit(op, **arguments)):
@@ -94,8 +96,8 @@ def _is_stream(node: Any) -> bool:
 
 def _widened_sum(node: Node, rewriter: Rewriter) -> Node | None:
     if (linear := match_op(node, Linear)) and linear["residual"]:
-        linear["residual"] = _in_type(linear["residual"], torch.float32, rewriter)
-        return rewriter.emit(Linear, **linear)
+        widened = {name: _in_type(linear[name], torch.float32, rewriter) for name in _WITH_RESIDUAL}
+        return rewriter.emit(Linear, **linear | widened)
     if norm := match_op(node, LayerNorm):
         if _was(_behind_moves(norm["input"])[0], torch.float32):
             norm |= {

@@ -20,7 +20,7 @@ _ROW_BY_ROW_OPS = {
     *("linear", "linear_norm", "linear_quantise", "parallel_linear", "gated_linear", "qkv_heads", "mlp"),
     *("layer_norm", "sandwich_norm", "quantise", "quick_gelu", "geglu"),
 }
-_ROW_ARGUMENTS = ("input", "inputs", "residual", "scales", "cos", "sin")
+_ROW_ARGUMENTS = ("input", "inputs", "residual", "attended", "scales", "cos", "sin")
 PACKING_ARGUMENTS = ("live_rows", "offsets")
 _ELEMENTWISE = ("add", "sub", "mul", "div", "clamp", "gelu", "relu", "silu", "sigmoid", "tanh")
 _COPIES = ("contiguous", "restride", "clone")

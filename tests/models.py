@@ -1,6 +1,7 @@
 """Small stock models with random weights, and inputs for them."""
 
 import copy
+import re
 from collections import Counter
 
 import pytest
@@ -154,6 +155,19 @@ def profiled_kernels(function):
 def left_in_layers(report):
     """The operators left to Inductor inside modules whose path holds a number."""
     return Counter(x.operator for x in report.unfused if any(map(str.isdigit, x.module.split("."))))
+
+
+def attentions(ops, kind="attention"):
+    """Of a count of ops, those that attend, whether or not they make their own Q, K and V."""
+    return ops[kind] + ops[kind.replace("attention", "self_attention")]
+
+
+def window_attentions(ops):
+    return attentions(ops, "window_attention")
+
+
+def window_kernels(names):
+    return sum(bool(re.search("Window(Self)?Attention", name)) for name in names)
 
 
 def ops_of(model, *args, **kwargs):

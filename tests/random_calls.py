@@ -101,6 +101,8 @@ def linear_norm(r):
     if r.dtype == F16 and r.chance(0.3):
         return samples.under_autocast(r, r.rows(), 200, r.depth())
     call = samples.linear_norm(r, r.rows(), r.norm_width(), r.depth(), mean=r.one_of(0.0, 20.0))
+    if r.dtype == BF16 and r.chance(0.3):
+        return samples.with_gain(r, call)
     return r.without_some(call, "bias", "residual", "norm_weight", "norm_bias")
 
 
@@ -122,6 +124,7 @@ def qkv_heads(r):
 def mlp(r):
     width = r.one_of(*r.by_dtype((96, 256), (48, 192), (96,)))
     call = samples.mlp(r, r.size(40_000, least=16), width, r.width(1024), r.activation(), r.chance())
+    call = r.without_some(samples.after_attention(r, call), "out_bias") if r.chance() else call
     return r.without_some(
         call, "up_bias", "down_bias", "norm_weight", "norm_bias", "next_weight", "next_bias"
     )
@@ -175,6 +178,24 @@ def window_attention(r):
     batch = r.size(min(20_000 // (height * width), 100))
     call = samples.window_attention(r, batch, height, width, window, shift, heads, size, **options)
     return r.without_some(call, "query_padding", "key_padding", "value_padding")
+
+
+def self_attention(r):
+    length = r.one_of(*r.by_dtype((12, 50, 77), (30, 40, 75), (50,))) + r.size(4) - 1
+    heads, batch = r.size(12, least=4), r.size(_MOST_ROWS // length, least=r.one_of(1, 40, 40))
+    options = {"causal": r.chance(), "scale": r.one_of(None, 0.05), "empty_rows": r.one_of("zero", "mean")}
+    mask = r.key_mask(batch, length) if r.dtype != F16 else None
+    return samples.self_attention(
+        r, batch, length, heads, r.depth(), 64, r.chance(), key_mask=mask, **options
+    )
+
+
+def window_self_attention(r):
+    window, depth = r.one_of(*r.by_dtype([(7, 96), (8, 128)], [(7, 192), (7, 32)], [(7, 96)]))
+    height, width = r.size(70), r.size(70)
+    shift = [r.one_of(0, window // 2, r.size(window - 1)) for _ in range(2)]
+    sizes = r.size(min(20_000 // (height * width), 100)), height, width, window, shift, r.size(6), depth
+    return samples.window_self_attention(r, *sizes, r.chance(), mask_value=r.one_of(-100.0, -2.0))
 
 
 def patch_embed(r):

@@ -26,7 +26,9 @@ from encfuse.ops.qkv_heads import QkvHeads
 from encfuse.ops.quantise import Quantise
 from encfuse.ops.quick_gelu import QuickGelu
 from encfuse.ops.sandwich_norm import SandwichNorm
+from encfuse.ops.self_attention import SelfAttention
 from encfuse.ops.window_attention import WindowAttention
+from encfuse.ops.window_self_attention import WindowSelfAttention
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -73,6 +75,10 @@ def linear_norm(r, rows, columns, depth, mean=0.0):
     return LinearNorm(*operands, *r.norm(columns), 1e-5)
 
 
+def with_gain(r, call):
+    return dataclasses.replace(call, gain=r(len(call.weight), dtype=call.residual.dtype))
+
+
 def parallel_linear(r, rows, columns, depth, count=3):
     biases = [None if index == 1 else r(columns) for index in range(count)]
     return ParallelLinear(r(rows, depth), [r.weight(columns, depth) for _ in range(count)], biases)
@@ -107,6 +113,13 @@ def mlp(r, rows, width, hidden, activation="gelu", next_norm=True):
     )
 
 
+def after_attention(r, call):
+    width = call.input.shape[-1]
+    return dataclasses.replace(
+        call, attended=r(*call.input.shape), out_weight=r.weight(width, width), out_bias=r(width)
+    )
+
+
 def window_attention(r, batch, height, width, window, shift, heads=3, size=32, spread=2.0, **options):
     query, key, value = r(batch, height * width, 3, heads * size).unbind(2)
     entries = (2 * window - 1) ** 2
@@ -116,6 +129,25 @@ def window_attention(r, batch, height, width, window, shift, heads=3, size=32, s
     return WindowAttention(
         query * spread, key, value, r(entries, heads), index, *geometry, **paddings | options
     )
+
+
+def projections(r, channels, depth, packed):
+    if packed:
+        return [r.weight(3 * channels, depth)], [r(3 * channels)]
+    return [r.weight(channels, depth) for _ in range(3)], [r(channels), None, r(channels)]
+
+
+def self_attention(r, batch, length, heads, depth, size=64, packed=False, **options):
+    return SelfAttention(
+        r(batch, length, depth), *projections(r, heads * size, depth, packed), heads, **options
+    )
+
+
+def window_self_attention(r, batch, height, width, window, shift, heads=3, depth=96, packed=False, **options):
+    plain = window_attention(r, 0, height, width, window, shift, heads)
+    operands = r(batch, height * width, depth), *projections(r, 32 * heads, depth, packed)
+    geometry = height, width, window, shift
+    return WindowSelfAttention(*operands, plain.bias_table, plain.bias_index, *geometry, **options)
 
 
 def gated_linear(r, rows, columns, depth, activation="gelu_tanh", one_input=True, clipped=False):
@@ -199,6 +231,8 @@ SMALL = {
         for kind in ("relu", "silu", "quick_gelu", "gelu_tanh", "gelu")
     },
     "linear_norm-small": (BF16, lambda r: linear_norm(r, 65, 200, 520)),
+    "linear-gain": (F16, lambda r: with_gain(r, linear(r, 77, 136, 72, residual=True))),
+    "linear_norm-gain": (BF16, lambda r: with_gain(r, linear_norm(r, 65, 200, 2000))),
     "linear_norm-bare": (F16, lambda r: LinearNorm(r(2, 40, 24), r.weight(96, 24))),
     "linear_norm-empty": (F16, lambda r: linear_norm(r, 0, 16, 16)),
     "parallel_linear-three": (F16, lambda r: parallel_linear(r, 67, 104, 72)),
@@ -251,6 +285,7 @@ SMALL = {
     "patch_merge-no-norm": (BF16, lambda r: PatchMerge(r(2, 6, 7, 48)[..., 8:], 6, 7)),
     "patch_merge-empty": (F16, lambda r: PatchMerge(r(0, 16, 8), 4, 4)),
     "mlp-96": (F16, lambda r: mlp(r, 200, 96, 384)),
+    "mlp-after-attention": (F16, lambda r: after_attention(r, mlp(r, 200, 96, 136))),
     "mlp-ragged": (BF16, lambda r: mlp(r, 67, 48, 72, "quick_gelu", next_norm=False)),
     "mlp-bare": (
         F16,
@@ -273,6 +308,25 @@ SMALL = {
             *(r(0, 4, 8) for _ in range(3)), r(9, 1), r(16).long() * 0, 2, 2, 2, (0, 0)
         ),
     ),
+    "self_attention-plain": (F16, lambda r: self_attention(r, 7, 50, 2, 72, scale=0.2)),
+    "self_attention-padded": (
+        BF16,
+        lambda r: self_attention(r, 6, 77, 2, 136, causal=True, key_mask=r.key_mask(6, 77, torch.int64)),
+    ),
+    "self_attention-packed": (F16, lambda r: self_attention(r, 2, 90, 3, 40, size=32, packed=True)),
+    "self_attention-empty": (F16, lambda r: self_attention(r, 0, 16, 1, 8)),
+    "window_self_attention-padded": (F16, lambda r: window_self_attention(r, 2, 16, 10, 7, (3, 3))),
+    "window_self_attention-cosine": (
+        BF16,
+        lambda r: window_self_attention(
+            r, 1, 17, 16, 8, (4, 4), 2, 192, True, cosine=True, scale=1.0, head_scales=r(2, mean=8.0)
+        ),
+    ),
+    "window_self_attention-small-window": (
+        F16,
+        lambda r: window_self_attention(r, 2, 9, 9, 4, (2, 2), depth=40),
+    ),
+    "window_self_attention-empty": (F16, lambda r: window_self_attention(r, 0, 7, 7, 7, (0, 0))),
     "layer_norm-rms": (BF16, lambda r: LayerNorm(r(70, 72, mean=1.0), r(72), None, 1e-6, None, False)),
     "attention-clipped": (
         BF16,
@@ -328,6 +382,7 @@ SMALL_FP8 = {
     "linear-fp8": (F16, lambda r: in_fp8(linear(r, (2, 67), 136, 208, "gelu", residual=True))),
     "linear-fp8-blocks": (BF16, lambda r: in_fp8_blocks(linear(r, 77, 200, 400, residual=True))),
     "parallel_linear-fp8": (F16, lambda r: in_fp8(parallel_linear(r, 67, 104, 144))),
+    "self_attention-fp8": (F16, lambda r: in_fp8(self_attention(r, 6, 77, 2, 144, causal=True))),
     "gated_linear-fp8": (BF16, lambda r: in_fp8(gated_linear(r, 70, 104, 144, clipped=True))),
     "qkv_heads-fp8": (BF16, lambda r: in_fp8(qkv_heads(r, (70,), 3, 72, 48, clipped=False))),
     "linear_quantise-from-16-bits": (F16, lambda r: linear_quantise(r, 70, 144, 72, "relu")),
@@ -346,6 +401,13 @@ LARGE_FP8 = {
         lambda r: in_fp8_blocks(Linear(r(7001, 3072), r.weight(768, 3072), residual=r(7001, 768, dtype=F32))),
     ),
     "parallel_linear-fp8-many-rows": (F16, lambda r: in_fp8(parallel_linear(r, 6007, 1152, 1152))),
+    "self_attention-fp8-many": (
+        F16,
+        lambda r: in_fp8(
+            self_attention(r, 65, 77, 12, 768, causal=True, key_mask=r.key_mask(65, 77, torch.int64))
+        ),
+    ),
+    "self_attention-fp8-two-teams": (F16, lambda r: in_fp8(self_attention(r, 83, 50, 12, 768))),
     "qkv_heads-fp8-many-rows": (BF16, lambda r: in_fp8(qkv_heads(r, (2, 2520), 12, 64, 768, clipped=False))),
     "linear_quantise-many-rows": (F16, lambda r: in_fp8(linear_quantise(r, 5003, 4096, 1024, "gelu"))),
     "linear_quantise-many-gated": (BF16, lambda r: in_fp8(linear_quantise(r, 5003, 4304, 1152, "silu", 2))),
@@ -385,6 +447,8 @@ LARGE = {
     "linear-narrow": (F16, lambda r: linear(r, 100_003, 96, 48)),
     "linear_norm-few-rows": (F16, lambda r: linear_norm(r, 257, 1024, 4096)),
     "linear_norm-many-rows": (BF16, lambda r: linear_norm(r, 7001, 768, 768, mean=20.0)),
+    "linear_norm-gain-many-rows": (F16, lambda r: with_gain(r, linear_norm(r, 9001, 384, 1536))),
+    "linear_norm-autocast-gain": (F16, lambda r: with_gain(r, under_autocast(r, 7001, 768, 768))),
     "parallel_linear-many-rows": (F16, lambda r: parallel_linear(r, 6007, 1152, 1152)),
     **{
         f"layer_norm-{width}": (F16, lambda r, width=width: LayerNorm(r(1501, width), *r.norm(width)))
@@ -404,6 +468,24 @@ LARGE = {
         BF16,
         lambda r: attention(r, 4, 4, 2520, 2520, 72, key_mask=r.key_mask(4, 2520)),
     ),
+    **{
+        f"self_attention-{length}-many": (
+            F16,
+            lambda r, n=length: self_attention(r, 5080 // n, n, 12, 768, packed=n == 64),
+        )
+        for length in (13, 32, 50, 64, 77)
+    },
+    "self_attention-many-padded": (
+        F16,
+        lambda r: self_attention(
+            r, 65, 77, 12, 768, causal=True, key_mask=r.key_mask(65, 77, torch.int64), empty_rows="mean"
+        ),
+    ),
+    "window_self_attention-many": (F16, lambda r: window_self_attention(r, 40, 61, 55, 7, (3, 3))),
+    "window_self_attention-wide": (
+        F16,
+        lambda r: window_self_attention(r, 40, 28, 28, 7, (0, 0), 6, 192, True),
+    ),
     "attention-long-causal": (F16, lambda r: attention(r, 3, 7, 1501, 1501, 64, causal=True)),
     **{
         f"mlp-{width}-many-rows": (F16, lambda r, width=width: mlp(r, 60_001, width, 4 * width))
@@ -415,6 +497,13 @@ LARGE = {
             lambda r, w=window: window_attention(r, 9, 61, 83, w, (w // 2, w // 2), heads=4),
         )
         for window in (5, 7, 8, 10, 12, 16, 24)
+    },
+    **{
+        f"mlp-{width}-after-attention": (
+            F16,
+            lambda r, width=width: after_attention(r, mlp(r, 60_001, width, 4 * width)),
+        )
+        for width in (128, 256)
     },
     "mlp-ragged-many-rows": (BF16, lambda r: mlp(r, 4001, 48, 72, "quick_gelu", next_norm=False)),
     "window_attention-wide-head": (BF16, lambda r: window_attention(r, 3, 20, 20, 9, (4, 4), size=64)),
@@ -441,6 +530,7 @@ LARGE = {
 
 _NOT_IN_FP32 = (
     "empty|autocast|fp16|window_attention-24|many-windows|mlp-(128|192|256)|size-(40|56|88|112|120)"
+    "|self_attention.*(many|wide|cosine)"
 )
 IN_FP32 = {
     f"{name}-in-fp32": (F32, make)

@@ -5,7 +5,18 @@ import weakref
 
 import pytest
 import torch
-from models import LAYERS, build, check, gemma, images, inputs_for, profiled_kernels, swin, text
+from models import (
+    LAYERS,
+    build,
+    check,
+    gemma,
+    images,
+    inputs_for,
+    profiled_kernels,
+    swin,
+    text,
+    window_attentions,
+)
 from torch import nn
 from watch import needs_gemma, watch  # noqa: F401
 
@@ -73,7 +84,7 @@ def test_batch_of_images_varies_after_two_compiles(watch, make, inputs):
     for batch in (2, 1, 5):
         watch.ran.clear()
         model(**inputs(batch))
-        assert watch.ran["attention"] or watch.ran["window_attention"]
+        assert watch.ran["attention"] or window_attentions(watch.ran)
     assert watch.graphs == graphs
 
 

@@ -20,7 +20,10 @@ def test_every_template_compiles_to_registers_and_unbroken_pipelines(
 ):
     """One specialisation of each, and the largest tiles: an array that falls out of registers costs 20x."""
     kernels = {kernel for name in ALL for kernel in sample(name, "meta").kernels()} | {SMALL_KERNEL}
-    chosen = {re.sub(r"\b\d{1,2}\b|Activation::\w+", "", k.type_name): k for k in sorted(kernels, key=str)}
+    chosen = {
+        re.sub(r"\b\d{1,2}\b|\d+(?=, \d+, \w+>)|Activation::\w+", "", k.type_name): k
+        for k in sorted(kernels, key=str)
+    }
     roots = {kernel.header for kernel in chosen.values()}
     assert roots >= {
         header.name for header in build.CSRC.glob("*.cuh") if "void run(const Params" in header.read_text()

@@ -64,7 +64,7 @@ def test_build_covers_other_batches_and_lengths_from_the_config_alone(tmp_path, 
 @pytest.mark.parametrize(
     ("make", "header"),
     [
-        (lambda: swin("SwinForImageClassification", depths=[1, 1]), "window_attention.cuh"),
+        (lambda: swin("SwinForImageClassification", depths=[1, 1]), "window_self_attention.cuh"),
         pytest.param(lambda: gemma(num_hidden_layers=1), "qkv_heads.cuh", marks=needs_gemma),
     ],
 )

@@ -30,4 +30,4 @@ def test_real_swin_labels_photographs_as_users_save_them(tmp_path, monkeypatch, 
     output = capsys.readouterr().out
     cat, coffee = (line.partition(": ")[2] for line in output.splitlines() if line.startswith(str(tmp_path)))
     assert "cat" in cat and "espresso" in coffee
-    assert output.count("as eager") == 2 and "window_attention x12" in output
+    assert output.count("as eager") == 2 and "window_self_attention x4" in output

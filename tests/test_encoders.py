@@ -113,12 +113,11 @@ def stack(*settings):
     return Stack(*settings), [torch.randn(3, 25, WIDTH).half()]
 
 
-LAYER_SCALE = {"mul": 2 * LAYERS, "add": 2 * LAYERS}
 # How to build each, its attention ops, and what is left inside its layers.
 ENCODERS = {
     "vit": (vit, {"attention": LAYERS}, {}),
-    "dinov2": (dinov2, {"attention": LAYERS}, LAYER_SCALE),
-    "dinov2-swiglu": (lambda: dinov2(use_swiglu_ffn=True), {"gated_linear": LAYERS}, LAYER_SCALE),
+    "dinov2": (dinov2, {"attention": LAYERS, "linear_norm": 2 * LAYERS}, {}),
+    "dinov2-swiglu": (lambda: dinov2(use_swiglu_ffn=True), {"gated_linear": LAYERS}, {}),
     "siglip2": (siglip2, {"attention": LAYERS + 1}, {}),
     "timm-vit": (timm_vit, {"attention": LAYERS, "linear_norm": 2 * LAYERS}, {}),
     "timm-vit-written-out": (lambda: timm_vit(True), {"attention": LAYERS}, {}),

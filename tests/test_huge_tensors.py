@@ -9,7 +9,7 @@ import samples
 import torch
 from models import compiled, images
 from serving import assert_way, encoder
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import encfuse
 from encfuse.ops.attention import Attention
@@ -40,6 +40,8 @@ CALLS = {
     "sandwich_norm": lambda r: SandwichNorm(r(BATCH, 1152), [], r.bounds(1)),
     "attention": lambda r: Attention(*3 * [r(BATCH, 12, 50, 64)]),
     "window_attention": lambda r: samples.window_attention(r, BATCH, 14, 14, 7, (3, 3)),
+    "self_attention": lambda r: samples.self_attention(r, BATCH, 50, 12, 64),
+    "window_self_attention": lambda r: samples.window_self_attention(r, BATCH, 14, 14, 7, (3, 3)),
     "patch_embed": lambda r: PatchEmbed(r(BATCH, 3, 56, 56), r.weight(96, 3, 4, 4)),
     "patch_merge": lambda r: PatchMerge(r(BATCH, 6, 6, 96), 6, 6, *r.norm(384), 1e-5),
     "pool_tokens": lambda r: PoolTokens(r(BATCH, 20, 264), (r(BATCH, 20) > 0).long(), 2),
@@ -71,7 +73,7 @@ def test_every_op_past_two_billion_elements(launched):
         del outputs
         torch.cuda.empty_cache()
         assert launched, name
-        exact = type(call)(*tree_map(references.widened, samples.arguments(call))).reference()
+        exact = references.exact_result(call)
         results = (references.defined_values(call, x) for x in (*ends, call.reference(), exact))
         for *both, plain, wide in zip(*results, strict=True):
             allowed = ERROR_RATIO * worst_row_error(plain, wide) + references.fp8_allowance(call)

@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from models import VOCABULARY, check, compiled
+from models import VOCABULARY, check, compiled, window_attentions
 from serving import FAMILIES, assert_way, batch_for, check_replayed, encoder, for_each, last_linear, mlp, rows
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -185,7 +185,7 @@ def test_lora_scaled_merged_and_unmerged(family, quick_device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_unmerged_lora_leaves_the_rest_fused(family):
     report = encfuse.explain(add_lora(encoder(family, "cpu")), **batch_for(family, "cpu"))
-    assert report.coverage > 0.95 and report.ops["attention"] + report.ops["window_attention"]
+    assert report.coverage > 0.95 and report.ops["attention"] + window_attentions(report.ops)
     assert not [left for left in report.unfused if ".mlp" in left.module]
 
 

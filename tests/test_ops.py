@@ -37,7 +37,8 @@ def test_kernel_matches_reference(name, nan_filled, launched):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "tiling"),
-    [(F16, x) for x in tiles.MANY_ROWS + tiles.FEW_ROWS] + [(F32, x) for x in tiles.HALVED + tiles.IN_PIECES],
+    [(F16, x) for x in tiles.MANY_ROWS + tiles.SOME_ROWS + tiles.FEW_ROWS]
+    + [(F32, x) for x in tiles.HALVED + tiles.IN_PIECES],
     ids=str,
 )
 def test_every_product_tiling(dtype, tiling, nan_filled, monkeypatch):
@@ -82,13 +83,19 @@ def test_repeated_call_is_not_planned_again(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_wrapper_skips_the_dispatcher_only_where_nothing_could_tell(monkeypatch):
+def test_repeated_call_skips_the_dispatcher_only_where_nothing_could_tell(monkeypatch):
     r = Random("cuda", F16)
     input, weight = r(70, 64), r.weight(64, 64).requires_grad_()
     expected = ops.linear(input, weight, activation="relu")
     with monkeypatch.context() as patches:
         patches.setattr(recording, "call", None)
         assert torch.equal(ops.linear(input.clone(), weight, None, "relu"), expected)
+        assert torch.equal(torch.ops.encfuse.linear(input, weight, activation="relu"), expected)
+    with pytest.raises(RuntimeError, match=r"expected at most|Unknown keyword"):
+        ops.linear(input, weight, None, "relu", misspelt=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ops.linear(input, weight, activation="relu")
+    assert "encfuse::linear" in [event.name for event in profile.events()]
     with torch.enable_grad():
         assert ops.linear(input, weight, activation="relu").requires_grad
     with FlopCounterMode(
@@ -159,6 +166,13 @@ BAD_CALLS = {
     "`shift` must be two": lambda r: ops.window_attention(
         *r(3, 1, 4, 8), r(9, 1), r(16).long(), 2, 2, 2, (2, 0)
     ),
+    "`gain` needs a `residual`": lambda r: ops.linear(r(4, 8), r(8, 8), gain=r(8)),
+    "`attended` and `out_weight` need": lambda r: ops.mlp(
+        r(4, 16), r(8, 16), None, "relu", r(16, 8), attended=r(4, 16)
+    ),
+    "`heads` is 3, and must divide 8": lambda r: ops.self_attention(r(1, 4, 8), [r(24, 8)], [None], 3),
+    "holds Q, K and V": lambda r: ops.self_attention(r(1, 4, 8), [r(16, 8)], [None], 1),
+    "`weights` must hold 1 or 3": lambda r: ops.self_attention(r(1, 4, 8), [r(8, 8)] * 2, [None] * 2, 1),
     "`mask` must broadcast": lambda r: ops.masked_softmax(r(4, 5), r(4, 6)),
     "`pixels` of shape": lambda r: ops.patch_embed(r(1, 1, 32, 32), r(8, 3, 16, 16)),
     "`positions` must have shape": lambda r: ops.patch_embed(

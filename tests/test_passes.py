@@ -139,6 +139,13 @@ LINEAR_CASES = {
         ["add"],
     ),
     "overwritten by a copy": (lambda x, w, b: F.linear(x, w).copy_(F.linear(x, w.T)) + x, {"linear": 1}, []),
+    "gain": (lambda x, w, b: F.layer_norm(x + b * F.linear(x, w), (WIDTH,)), {"linear_norm": 1}, []),
+    "gain by row": (lambda x, w, b: x + F.linear(x, w) * x[:, :1], {"linear": 1}, ["mul", "add"]),
+    "gained branch is read": (
+        lambda x, w, b: (y := F.linear(x, w) * b, x + y),
+        {"linear": 1},
+        ["mul", "add"],
+    ),
     "scaled residual": (lambda x, w, b: torch.add(x, F.linear(x, w, b), alpha=2), {"linear": 1}, ["add"]),
     "broadcast addend": (lambda x, w, b: F.linear(x, w) + b, {"linear": 1}, ["add"]),
     "transposed residual": (

@@ -16,6 +16,7 @@ from models import (
     text,
     wide_answer,
     widen,
+    window_attentions,
 )
 from samples import BF16, F16, F32
 from torch import nn
@@ -97,7 +98,7 @@ def test_fp32_model_in_16_bits_errs_no_more_than_the_converted_model(name):
     ours, exact = fast(**inputs), wide_answer(model, **inputs)
     assert_same_layouts(ours, model(**inputs))
     assert set(operand_types(fast)) == {BF16} and fast.ops["cast"] == 1 and not left_in_layers(fast.report())
-    assert {x.query.dtype for x in fast.calls() if "attention" in x.name} == {BF16}
+    assert {next(x.tensors()).dtype for x in fast.calls() if "attention" in x.name} == {BF16}
     assert error_of(ours, exact) <= 2 * error_of(model.bfloat16()(**widen(inputs, BF16)), exact)
 
 
@@ -105,7 +106,7 @@ def test_fp32_model_in_16_bits_errs_no_more_than_the_converted_model(name):
 def test_fp8_takes_every_product_of_the_layers(name, fp8_at_any_size):
     model, inputs = make(name, F16)
     fast = rewritten(model, "fp8")
-    ours, layers = fast(**inputs), fast.ops["attention"] + fast.ops["window_attention"] - (name == "siglip")
+    ours, layers = fast(**inputs), fast.ops["attention"] + window_attentions(fast.ops) - (name == "siglip")
     assert_same_layouts(ours, model(**inputs))
     head = name == "siglip"  # its K and V have many rows
     assert operand_types(fast).count(torch.float8_e4m3fn) == 4 * layers + head

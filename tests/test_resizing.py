@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from models import profiled_kernels, swin
+from models import profiled_kernels, swin, window_kernels
 from watch import watch  # noqa: F401
 
 import encfuse
@@ -34,7 +34,7 @@ def check_size(model, size, batch=2):
 def fused_windows(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
-    events = [event for event in profile.events() if event.name == "encfuse::window_attention"]
+    events = [event for event in profile.events() if event.name == "encfuse::window_self_attention"]
     return sum(not event.cpu_parent or event.cpu_parent.name != event.name for event in events)
 
 
@@ -90,4 +90,4 @@ def test_fifty_sizes_stay_on_our_kernels_with_no_compiler(batch, monkeypatch):
             size = draw.randint(64, 700), draw.randint(64, 700)
             pixels = [check_size(model, size, batch) for _ in range(3)][-1]
             kernels = profiled_kernels(lambda: model(pixels))  # noqa: B023
-            assert sum("WindowAttention" in name for name in kernels) == 3
+            assert window_kernels(kernels) == 3

@@ -5,7 +5,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from models import check, compiled, images, prepare, profiled_kernels, rewritten, swin
+from models import (
+    check,
+    compiled,
+    images,
+    prepare,
+    profiled_kernels,
+    rewritten,
+    swin,
+    window_attentions,
+    window_kernels,
+)
 from torch import nn
 
 import encfuse
@@ -43,7 +53,9 @@ def test_every_block_is_matched_and_gives_the_same_answer(variant):
     model = build(variant)
     inputs = pixels(model, 2, (98, 125))
     report = encfuse.explain(model, **inputs)
-    assert report.ops["window_attention"] == report.ops["parallel_linear"] == BLOCKS
+    fused = BLOCKS * (variant in ("sdpa", "eager-classifier", "v2"))  # 16 bits, and a window of 7 or 8
+    assert report.ops["window_self_attention"] == fused
+    assert report.ops["window_attention"] == report.ops["parallel_linear"] == BLOCKS - fused
     assert report.ops["patch_embed"] == report.ops["patch_merge"] == 1
     assert report.ops["mlp"] == (0 if variant == "v2" else BLOCKS)
     assert not {"roll", "pad", "masked_fill", "arange"} & {left.operator for left in report.unfused}
@@ -65,7 +77,7 @@ def test_symbolic_batch(variant):
     check(fast, model, **first)
     with torch.compiler.set_stance("fail_on_recompile"):
         check(fast, model, **pixels(model, 5, (90, 90)))
-    assert fast.ops["window_attention"] == fast.ops["mlp"] == 3
+    assert window_attentions(fast.ops) == fast.ops["mlp"] == 3
 
 
 def test_symbolic_image_size_is_fixed_with_a_warning():
@@ -75,7 +87,7 @@ def test_symbolic_image_size_is_fixed_with_a_warning():
         torch._dynamo.maybe_mark_dynamic(inputs["pixel_values"], dim)
     with pytest.warns(UserWarning, match="dynamic=False"):
         check(fast, model, **inputs)
-    assert fast.ops["window_attention"] == fast.ops["mlp"] == 2 and fast.ops["patch_embed"] == 1
+    assert window_attentions(fast.ops) == fast.ops["mlp"] == 2 and fast.ops["patch_embed"] == 1
 
 
 @pytest.mark.skipif(
@@ -87,7 +99,7 @@ def test_head_mask(device):
     head_mask = torch.tensor([[1.0, 0.0], [0.5, 1.0]], device=device).half().view(1, 2, 2, 1, 1)
     fast = rewritten(model)
     check(fast, model, **pixels(model, 2, (60, 80)), head_mask=head_mask, output_hidden_states=True)
-    assert fast.ops["parallel_linear"] == fast.ops["mlp"] == 2 and not fast.ops["window_attention"]
+    assert fast.ops["parallel_linear"] == fast.ops["mlp"] == 2 and not window_attentions(fast.ops)
 
 
 class PackedBlock(nn.Module):
@@ -148,7 +160,7 @@ def test_packed_projection_and_near_misses(near_miss):
 def test_same_answer(variant, size, launched):
     model = build(variant, "cuda")
     check(compiled(model), model, **pixels(model, 3, size))
-    assert sum("WindowAttention" in kernel.name for kernel in launched) >= BLOCKS
+    assert window_kernels(kernel.name for kernel in launched) >= BLOCKS
 
 
 @gpu
@@ -161,7 +173,7 @@ def test_always_partition(launched):
         return m.encoder(embedded, size, always_partition=True).last_hidden_state
 
     assert_same_answer(compiled(call)(model), call(model), call(copy.deepcopy(model).float()))
-    assert sum("WindowAttention" in kernel.name for kernel in launched) == BLOCKS
+    assert window_kernels(kernel.name for kernel in launched) == BLOCKS
 
 
 @gpu

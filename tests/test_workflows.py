@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import LAYERS, build, images, profiled_kernels, text
+from models import LAYERS, attentions, build, images, profiled_kernels, text, window_attentions
 from watch import needs_gemma, watch  # noqa: F401
 
 import encfuse
@@ -44,7 +44,7 @@ def accelerated_and_checked(name, device):
 @each_workflow
 def test_same_answer_with_every_layer_fused(name, watch):
     accelerated_and_checked(name, "cpu")
-    assert watch.ran["attention"] + watch.ran["window_attention"] == WORKFLOWS[name][1]
+    assert attentions(watch.ran) + window_attentions(watch.ran) == WORKFLOWS[name][1]
 
 
 @pytest.mark.gpu
