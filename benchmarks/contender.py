@@ -78,7 +78,11 @@ CONTENDERS: dict[str, tuple[Callable[[torch.nn.Module, Inputs], Call], SDPBacken
     "encfuse-accelerate": (_accelerated, None),
     "encfuse-fp8": (_compiled(backend="encfuse", options={"precision": "fp8"}), None),
     "torch-fp8": (lambda model, inputs: _frozen("reduce-overhead")(torch_fp8.convert(model), inputs), None),
-    "trace-only": (_compiled(backend=lambda graph, _: graph.forward), None),
+    # Freezing Gemma takes many minutes.
+    "torch-fp8-unfrozen": (
+        lambda model, inputs: _compiled(mode="reduce-overhead")(torch_fp8.convert(model), inputs),
+        None,
+    ),
 }
 
 

@@ -14,13 +14,14 @@ import transformers
 
 from benchmarks.contender import CONTENDERS
 from benchmarks.rows import PUBLISHED, ROWS, SWEEP
-from benchmarks.workers import Figures, side_by_side, start_up
+from benchmarks.start_up import start_up
+from benchmarks.workers import Figures, side_by_side
 from encfuse.testing import ERROR_RATIO
 
 PEERS = ["eager-graph", "reduce-overhead", "frozen-cudnn", "frozen-efficient", "frozen-autotune"]
 # Each has a table of its own. FP8 does not promise the same answer.
 SAME_ANSWER = ["encfuse", "encfuse-accelerate"]
-IN_FP8 = ["encfuse-fp8", "torch-fp8"]
+IN_FP8 = ["encfuse-fp8", "torch-fp8", "torch-fp8-unfrozen"]
 
 
 def print_figures(row: str, contender: str, figures: Figures) -> None:

@@ -16,7 +16,7 @@ _TRIES = 20
 
 
 class Worker:
-    def __init__(self, row: str, contender: str, kernels: bool = False, **environment: str) -> None:
+    def __init__(self, row: str, contender: str, kernels: bool, **environment: str) -> None:
         self.row, self.contender = row, contender
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -38,7 +38,7 @@ class Worker:
         if self._process.poll() is None:
             os.killpg(self._process.pid, number)
 
-    def measure(self, let_others_run: Callable[[], None] = lambda: None) -> Figures:
+    def measure(self, let_others_run: Callable[[], None]) -> Figures:
         self.signal(signal.SIGCONT)
         if self._output.readline():
             print(file=self._input, flush=True)
@@ -85,15 +85,3 @@ def side_by_side(
         signal_all(signal.SIGKILL)
     for row, contender in [(worker.row, worker.contender) for worker in running] + waiting:
         yield row, contender, {"failed": "out of time"}
-
-
-def start_up(row: str) -> Figures:
-    """The first call's time less Dynamo's own trace, with empty caches and in a later process."""
-    with tempfile.TemporaryDirectory() as folder:
-        names = ("ENCFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-        caches = {name: f"{folder}/{name}" for name in names}
-        trace, cold, warm = (
-            Worker(row, contender, False, **caches).measure()["first_call_s"]
-            for contender in ("trace-only", "encfuse", "encfuse")
-        )
-    return {"trace_s": trace, "cold_s": cold - trace, "warm_s": warm - trace}

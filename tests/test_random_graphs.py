@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from models import rewritten, widen
 
+from encfuse.ops.self_attention import SelfAttention
+from encfuse.ops.window_self_attention import WindowSelfAttention
 from encfuse.passes import packed_rows, picked_token
 from encfuse.passes.nodes import same_layout, tensors_in
 from encfuse.testing import worst_row_error
@@ -94,6 +96,16 @@ def windows(shift):
     return step
 
 
+def projected_mlp(a, b, c, p):
+    total = a + F.linear(b, p["w"], p["b"])
+    return total + F.linear(F.gelu(F.linear(norm(total), p["w"])), p["w"])
+
+
+def self_attended(a, b, c, p):
+    q, k, v = F.linear(a, p["qkv"]).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+    return joined(F.scaled_dot_product_attention(q, k, v, p["keys"][:, None, None]))
+
+
 def own_autocast(a, b, c, p):
     with torch.autocast("cpu", enabled=False):
         return F.linear(a.to(p["w"].dtype), p["w"])
@@ -152,6 +164,9 @@ STEPS = [
     merge_patches,
     windows(shift=0),
     windows(shift=1),
+    projected_mlp,
+    self_attended,
+    lambda a, b, c, p: b + F.linear(a, p["w"]) * p["g"],
     own_autocast,
     lambda a, b, c, p: norm(a.float(), p["g"].float()).to(a.dtype),
     lambda a, b, c, p: F.linear(a.reshape(-1, a.shape[2]), p["w"]).view(a.shape),
@@ -272,6 +287,8 @@ def aliasing(tensors):
 def test_passes_change_no_result(seed, monkeypatch):
     for rule in (picked_token, packed_rows):
         monkeypatch.setattr(rule, "FEWEST_ROWS", 1)
+    for op in (SelfAttention, WindowSelfAttention):
+        monkeypatch.setattr(op, "may_be_one_kernel", lambda _: seed % 7 > 1)
     run, (dtype, autocast, allowed) = program(seed), MODES[seed % len(MODES)]
     inputs = [operands(seed, dtype, autocast) for _ in range(2)]
     fast = rewritten(run, packs_rows=seed % 8 < 6)
