@@ -127,10 +127,19 @@ struct Attention {
     }
   }
 
+  // A warp stays on one quarter of the multiprocessor, and in a short or causal tile some rows are more work
+  // than others. So warps that work alone take different rows, by warpgroup and by item. The loads turn the
+  // rows, so that each warp keeps to its own shared memory.
+  static constexpr bool kTurnsRows = kWarpsWorkAlone && !kSplitsKeys;
+  static constexpr int kQueryBoxRows = kWarpsWorkAlone ? kWarpRows : kWarpgroupRows;
+
+  static ENCFUSE_DEVICE int turned(int row, int turns) { return (row + turns * kWarpRows) % kWarpgroupRows; }
+
   static ENCFUSE_DEVICE void load(const Params& p, Shared& shared) {
     const bool leader = cute::elect_one_sync();
 
     Cursor cursor{p.stages}, query_cursor{kQuerySlots * kWarpgroups};
+    int items_done = 0;
 
     for_each_item(p, [&](const Item& item) {
       auto load_queries = [&](int first, int end) {
@@ -141,9 +150,13 @@ struct Attention {
           handoff.wait_until_empty(query_cursor);
           if (!leader) continue;
           handoff.expect(sizeof(QueryTile));
-          for (int panel = 0; panel < kPanels; ++panel) {
-            item.load(p, p.query, shared.queries[slot][warpgroup][panel], handoff, panel * kPanelColumns<T>,
-                      item.first_row + tile * kWarpgroupRows);
+          for (int row = 0; row < kWarpgroupRows; row += kQueryBoxRows) {
+            const int position = item.first_row + tile * kWarpgroupRows +
+                                 turned(row, kTurnsRows * (warpgroup + items_done % 4));
+            for (int panel = 0; panel < kPanels; ++panel) {
+              uint8_t* destination = shared.queries[slot][warpgroup][panel] + row * kPanelRowBytes;
+              item.load(p, p.query, destination, handoff, panel * kPanelColumns<T>, position);
+            }
           }
         }
       };
@@ -176,6 +189,7 @@ struct Attention {
         }
       }
       load_queries(kWarpgroups, item.tiles);
+      ++items_done;
     });
   }
 
@@ -183,7 +197,7 @@ struct Attention {
   struct Tile {
     const Params& p;
     const Item& item;
-    int tile_row, warp_row;
+    int tile_row, warp_row, own_row;  // the last is where the warp's queries lie in their slot
     OnlineSoftmax<kHasBias> softmax{kHasBias ? kLog2E : p.scale * kLog2E};
     Accumulator<kChannels> output{};
 
@@ -220,7 +234,7 @@ struct Attention {
         scores = {};
 #pragma unroll(kSplitsKeys ? kChannels / kStepDepth : 1)
         for (int channel = 0; channel < kChannels; channel += kStepDepth) {
-          const Square own = Square::load(Queries{queries}, (warp_row - tile_row) & 0x30, channel);
+          const Square own = Square::load(Queries{queries}, own_row, channel);
           warp_mma::times_transposed(scores, own, Keys{stage.keys}, channel);
         }
       } else {
@@ -370,9 +384,8 @@ struct Attention {
 
   static ENCFUSE_DEVICE void compute(const Params& p, Shared& shared, int warp) {
     const int warpgroup = warp / 4;
-    // A warp stays on one quarter of the multiprocessor, and in a short or causal tile some rows are more
-    // work than others. So warps that work alone take different rows, by warpgroup and by item.
-    int warp_row = (warp + (kWarpsWorkAlone ? warpgroup : 0)) % 4 * kWarpRows;
+    const int own_row = warp % 4 * kWarpRows;
+    int warp_row = turned(own_row, kWarpsWorkAlone * warpgroup);
     Cursor cursor{p.stages}, query_cursor{kQuerySlots};
     int next_tile = warpgroup;  // counted from the first tile of the current item
     let_successor_start();
@@ -393,7 +406,7 @@ struct Attention {
       };
 
       if constexpr (kSplitsKeys) {
-        Tile tile{p, item, item.first_row, item.first_row + warp_row};
+        Tile tile{p, item, item.first_row, item.first_row + warp_row, warp_row};
         shared.query_handoffs[0][0].wait_until_full(query_cursor);
         for_each_block(true, [&](auto& stage, auto& control, int key) {
           if (key / kKeys % kWarpgroups == warpgroup) tile.attend(shared.queries[0][0], stage, control, key);
@@ -405,19 +418,19 @@ struct Attention {
       if (next_tile >= item.tiles) for_each_block(true, [](auto&&...) {});
       for (; next_tile < item.tiles; next_tile += kWarpgroups, query_cursor.advance()) {
         const int tile_row = item.first_row + next_tile * kWarpgroupRows;
-        Tile tile{p, item, tile_row, tile_row + warp_row};
+        Tile tile{p, item, tile_row, tile_row + warp_row, own_row};
         QueryTile& queries = shared.queries[query_cursor.slot][warpgroup];
         Handoff& handoff = shared.query_handoffs[query_cursor.slot][warpgroup];
         handoff.wait_until_full(query_cursor);
         for_each_block(next_tile + kWarpgroups >= item.tiles,
                        [&](auto&&... block) { tile.attend(queries, block...); });
-        tile.store(queries[0] + warp_row * kPanelRowBytes);
+        tile.store(queries[0] + own_row * kPanelRowBytes);
         fence_async_proxy();
         __syncwarp();
         handoff.release();
       }
       next_tile -= item.tiles;
-      if constexpr (kWarpsWorkAlone) warp_row = (warp_row + kWarpRows) % kWarpgroupRows;
+      warp_row = turned(warp_row, kTurnsRows);
     });
   }
 

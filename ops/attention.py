@@ -28,6 +28,7 @@ from encfuse.ops.operand import Operand
 EMPTY_ROWS = ("zero", "mean", "nan")
 KEY_MASK_TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
 MAX_HEAD_SIZE = 128
+_WARP_ROWS = 16
 
 _Params = parameters(
     query=TensorMap,
@@ -230,7 +231,9 @@ class Attention(Op[Tensor]):
         offsets = dense(self.offsets)
         _, heads, queries, keys = shape = self._scores_shape()
         params = _Params(
-            panel_map(query, (attention_tiles.QUERY_ROWS,), operand),
+            panel_map(
+                query, (_WARP_ROWS if query.element_size() == 4 else attention_tiles.QUERY_ROWS,), operand
+            ),
             panel_map(key, (plan.tiling.keys,), operand),
             panel_map(value, (plan.tiling.keys,), operand),
             *map(driver.address, (outputs, self.key_mask, self.bias, value)),

@@ -83,7 +83,7 @@ def _plans(
     for group_tiles in sizes:
         groups = ceil_div(query_tiles, group_tiles)
         items, missing = heads * groups, groups * group_tiles - query_tiles
-        blocks = min(items, multiprocessors)
+        blocks = items if tiling.splits_keys else min(items, multiprocessors)
         while missing and items > blocks and math.gcd(blocks, groups) > 1:  # so that all get short groups too
             blocks -= 1
         turns = ceil_div(items, blocks)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from encfuse.ops import checks, driver, lookahead
+from encfuse.ops import checks, driver
 from encfuse.ops.kernel import Int, Kernel, Long, Pointer, instance, parameters
 from encfuse.ops.layout import ceil_div, dense
 from encfuse.ops.op import Op, register
@@ -57,7 +57,6 @@ class Cast(Op[list[Tensor]]):
         return {_specialise(self.inputs[0].dtype, self.dtype)}
 
     def launch(self, outputs: list[Tensor]) -> None:
-        lookahead.announce(self.inputs)
         pairs = [
             (dense(input), output)
             for input, output in zip(self.inputs, outputs, strict=True)

@@ -39,15 +39,13 @@ class Lookahead:
         finally:
             _current.reset(token)
 
-    def _visit(self, weights: Sequence[Tensor], prefetches: bool = True) -> list[Span]:
+    def _visit(self, weights: Sequence[Tensor]) -> list[Span]:
         if not self._capturing:
             whole = (x for x in weights if x.data_ptr() in self._constants and x.is_contiguous())
             self._products.append([(x.data_ptr(), x.nbytes) for x in whole])
             return []
         own, *later = self._products[self._position : self._position + 3] or [[]]
         self._position += 1
-        if not prefetches:
-            return []
         # A kernel does not finish before its prefetches do, so a short one hands its share to this one.
         wanted = later if later and 2 * _size(later[0]) < _size(own) else later[:1]
         spans = [span for product in wanted[max(self._prefetched - self._position, 0) :] for span in product]
@@ -74,9 +72,3 @@ def spans_after(weights: Sequence[Tensor]) -> list[Span]:
     """What the product of these weights should prefetch. Call once for each product, in order."""
     current = _current.get()
     return current._visit(weights) if current else []
-
-
-def announce(weights: Sequence[Tensor]) -> None:
-    """For a kernel that reads these, and prefetches nothing."""
-    if current := _current.get():
-        current._visit(sorted(weights, key=Tensor.numel, reverse=True)[:MAX_SPANS], prefetches=False)
