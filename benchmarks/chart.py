@@ -4,7 +4,6 @@ import argparse
 import json
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import matplotlib
@@ -41,12 +40,11 @@ def _committed_at(path: Path) -> float:
 
 
 def speed_ups(files: list[Path]) -> dict[str, tuple[float, float, str]]:
-    """For each row: our time, the best peer's, and the card. A later file's times replace earlier ones."""
-    found, latest = {}, defaultdict[str, dict[str, float]](dict)
+    """For each row: our time, the best peer's, and the card. A later file's rows replace earlier ones."""
+    found = {}
     for record in (json.loads(path.read_text()) for path in files):
         for row, contenders in record.get("rows", {}).items():
-            times = latest[row]
-            times |= {name: figures["ms"] for name, figures in contenders.items() if "ms" in figures}
+            times = {name: figures["ms"] for name, figures in contenders.items() if "ms" in figures}
             if "encfuse" in times and (peers := [times[name] for name in PEERS if name in times]):
                 found[row] = times["encfuse"], min(peers), record["card"]
     return {_label(row): found[row] for row in PUBLISHED if row in found}

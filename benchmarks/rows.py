@@ -170,7 +170,7 @@ _DINOV2_S = Family("Dinov2Model", {"hidden_size": 384, "num_attention_heads": 6}
 _SWIN_S = _swin("SwinModel", 96, [2, 2, 18, 2], 7, (250, 330))
 _SWINV2_T = _swin("Swinv2Model", 96, [2, 2, 6, 2], 8, (256, 256))
 
-# Points that nothing was tuned for. The last two are at ten times a published batch.
+# Other batches, models and dtypes. The last two are at ten times a published batch.
 SWEEP = {
     "text-3": Row(TEXT_L, 3, F16),
     "text-17-bf16": Row(TEXT_L, 17, BF16),

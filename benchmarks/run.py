@@ -78,7 +78,7 @@ def main() -> None:
         help=f"{', '.join(ROWS)}; by default all but the sweep's",
     )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["eager", *PEERS, "encfuse"])
-    parser.add_argument("--sweep", action="store_true", help="the points that nothing was tuned for")
+    parser.add_argument("--sweep", action="store_true", help="other batches, models and dtypes")
     parser.add_argument("--kernels", action="store_true", help="also print the time in each kernel")
     parser.add_argument(
         "--start-up", nargs="+", choices=ROWS, default=[], metavar="ROW", help="time a first call"
