@@ -13,10 +13,11 @@ from typing import IO, Any, cast
 
 Figures = dict[str, Any]
 _TRIES = 20
+_ONE_CORE = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 class Worker:
-    def __init__(self, row: str, contender: str, kernels: bool, **environment: str) -> None:
+    def __init__(self, row: str, contender: str, kernels: bool) -> None:
         self.row, self.contender = row, contender
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -25,7 +26,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env=os.environ | environment,
+            env=os.environ | _ONE_CORE,
             start_new_session=True,
         )
         self._input, self._output = cast(IO[str], self._process.stdin), cast(IO[str], self._process.stdout)
@@ -73,9 +74,7 @@ def side_by_side(
     try:
         while (waiting or running) and time.monotonic() < deadline:
             while waiting and len(running) < jobs:
-                running.append(
-                    Worker(*waiting.pop(0), kernels, TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-                )
+                running.append(Worker(*waiting.pop(0), kernels))
             for ready in select.select(running, [], [], 1)[0]:
                 running.remove(ready)
                 signal_all(signal.SIGSTOP)
