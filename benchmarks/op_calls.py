@@ -52,6 +52,10 @@ def calls(batch: int) -> dict[str, partial[Any]]:
         "quick_gelu": partial(ops.quick_gelu, x),
         "geglu": partial(ops.geglu, x),
         "quantise": partial(ops.quantise, x),
+        "attention_quantise": partial(ops.attention_quantise, *r(3, batch, 12, 77, 64)),
+        "self_attention_quantise": partial(
+            ops.self_attention_quantise, x, three, [r(768) for _ in three], 12
+        ),
         "linear_quantise": partial(ops.linear_quantise, x, [weight], [gain], "gelu"),
     }
 
@@ -69,11 +73,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a GPU")
     ours = calls(1)
-    print(f"{'Microseconds':20} encfuse.ops  torch.ops")
+    print(f"{'Microseconds':24} encfuse.ops  torch.ops")
     for name, call in {"F.linear, for scale": partial(F.linear, *ours["linear"].args[:3]), **ours}.items():
         forms = [call, partial(getattr(torch.ops.encfuse, name, call.func), *call.args)]
         typed, dispatched = (statistics.median(_microseconds(x) for _ in range(_ROUNDS)) for x in forms)
-        print(f"{name:20} {typed:11.1f} {dispatched:10.1f}", flush=True)
+        print(f"{name:24} {typed:11.1f} {dispatched:10.1f}", flush=True)
 
 
 if __name__ == "__main__":

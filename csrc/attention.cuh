@@ -9,10 +9,10 @@
 
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
+#include "head_output.cuh"
 #include "key_mask.cuh"
 #include "pipeline.cuh"
 #include "softmax.cuh"
-#include "staging.cuh"
 #include "warp_mma.cuh"
 
 namespace encfuse {
@@ -30,6 +30,7 @@ struct AttentionParams {
   EmptyRows empty_rows;
   float scale;
   const int* offsets;  // of packed sequences: the first row of each, and the end of the last
+  float* scales;       // of an output in E4M3: [batch, position, head]
 };
 
 // `KeyMask` and `Bias` are element types, or void.
@@ -37,8 +38,8 @@ struct AttentionParams {
 // With `kPacked`, sequences are of any length up to `keys`, and follow each other without gaps. The tensor
 // maps then have a "batch" for each row, which holds the `keys` rows before it. A sequence is the end of the
 // batch at its own end, so what follows it arrives as zeros, and a neighbour's NaN cannot reach it.
-template <class Operand, int kHeadSize, int kKeys, int kWarpgroups, bool kSplitsKeys, class KeyMask,
-          class Bias, bool kPacked = false>
+template <class Operand, class Output, int kHeadSize, int kKeys, int kWarpgroups, bool kSplitsKeys,
+          class KeyMask, class Bias, bool kPacked>
 struct Attention {
   using Params = AttentionParams;
   using T = Stored<Operand>;
@@ -337,7 +338,7 @@ struct Attention {
     }
 
     // Rare, so plain: left padding under a finite additive mask spreads a row evenly over every key.
-    ENCFUSE_DEVICE void average_values(const bool (&empty)[2]) {
+    ENCFUSE_DEVICE void average_values(const RowTotal (&totals)[2]) {
       const int64_t* strides = p.value_strides;
       const T* values = static_cast<const T*>(p.values) +
                         (kPacked ? item.start * strides[2] : item.batch * strides[0]) +
@@ -346,38 +347,35 @@ struct Attention {
       for (int key = 0; key < item.keys(p); ++key, values += strides[2]) {
 #pragma unroll
         for (int i = 0; i < kHeadSize / 2; ++i) {
-          if (empty[output.half(i)]) output[i] += float(values[output.column(i)]);
+          if (totals[output.half(i)].averages) output[i] += float(values[output.column(i)]);
         }
       }
     }
 
     ENCFUSE_DEVICE void store(uint8_t* staging) {
       const Bounds<T> clip(p.bounds);
-      float factors[2];
-      bool empty[2];
+      const RowTotal totals[] = {{softmax.total(0), p.empty_rows, item.keys(p)},
+                                 {softmax.total(1), p.empty_rows, item.keys(p)}};
+      const int rows = item.queries(p) - warp_row;
+      if ((kHasKeyMask || kHasBias) && rows > 0 && (totals[0].averages || totals[1].averages))
+        average_values(totals);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float total = softmax.total(half);
-        empty[half] = total == 0.0f && p.empty_rows == EmptyRows::mean && warp_row < item.queries(p);
-        factors[half] = __fdividef(1.0f, empty[half] ? item.keys(p) : total);
-        if (total == 0.0f && p.empty_rows == EmptyRows::zero) factors[half] = 0.0f;
-      }
-      if ((kHasKeyMask || kHasBias) && (empty[0] || empty[1])) average_values(empty);
+      for (int i = 0; i < kChannels / 2; ++i) output[i] *= totals[output.half(i)].factor;
 
-      using Strip = Strips<T, kChannels>;
-      const int stride = p.heads.value * kHeadSize;
-      const int64_t first_row = kPacked ? item.start : int64_t{item.batch} * p.queries;
-      T* destination = static_cast<T*>(p.output) + (first_row + warp_row) * stride + item.head * kHeadSize;
+      const int64_t first_row = (kPacked ? item.start : int64_t{item.batch} * p.queries) + warp_row;
+      const HeadOutput<Output, kHeadSize> head{p.output, p.scales,  first_row,
+                                               rows,     item.head, int(p.heads.value)};
+      if constexpr (std::is_same_v<Output, T>) {
+        head.store(output, staging, clip);
+      } else {
+        if (p.bounds.lower || p.bounds.upper) {
 #pragma unroll
-      for (int strip = 0; strip < Strip::kCount; ++strip) {
-        Packet<T> vectors[Strip::kVectors];
-        Strip::transpose(strip, staging, vectors, [&](int i) { return output[i] * factors[output.half(i)]; });
-#pragma unroll
-        for (int i = 0; i < Strip::kVectors; ++i) {
-          if (warp_row + Strip::row(i) < item.queries(p) && Strip::column(strip) < kHeadSize) {
-            clip(vectors[i]).store(destination + Strip::row(i) * stride + Strip::column(strip));
+          for (int i = 0; i < kChannels / 2; i += 2) {
+            const auto pair = clip.pair_at(output, i);
+            output[i] = pair[0], output[i + 1] = pair[1];
           }
         }
+        head.store(output, staging);
       }
     }
   };

@@ -6,9 +6,6 @@
 
 namespace encfuse {
 
-// What a query that may see no key returns.
-enum class EmptyRows : int { zero, mean, nan };
-
 // The lowest `count` bits, for any `count`.
 ENCFUSE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 

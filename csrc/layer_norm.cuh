@@ -8,7 +8,7 @@
 
 namespace encfuse {
 
-constexpr int kMaxCopies = 3;
+constexpr int kMaxCopies = 3, kMaxWeights = 3;
 
 struct LayerNormParams {
   const void* input;
@@ -26,11 +26,14 @@ struct LayerNormParams {
   int has_next_norm;
   BoundsAddresses input_bounds, copy_bounds[kMaxCopies];
   void* copies[kMaxCopies];  // each may be null
-  float* scales;             // this and the next two are for rows that go to FP8
+  float* scales;             // this and the next are for `ToFp8`
   int has_norm;
-  int input_is_ready;    // no kernel still in flight writes it
-  const int* live_rows;  // for `Counted`
-  const void* gain;      // for `Splits`, which it multiplies; may be null
+  const void* weights[kMaxWeights];  // this and the next three are for `WeightsToFp8`
+  int64_t weight_strides[kMaxWeights];
+  Divisor weight_rows;
+  int weights_are_ready;  // no kernel still in flight writes them
+  const int* live_rows;   // for `Counted`
+  const void* gain;       // for `Splits`, which it multiplies; may be null
 };
 
 // Rows of T, `input_stride` apart.
@@ -48,6 +51,17 @@ struct Sandwich : PlainRows {};
 
 // Plain rows that end as E4M3 and a scale. `Output` is what the norm, if there is one, is rounded to first.
 struct ToFp8 : PlainRows {};
+
+// The same for the weights of one product, one below the other.
+struct WeightsToFp8 : ToFp8 {
+  template <class T, int kWidth>
+  static ENCFUSE_DEVICE Vector<T> fetch(const LayerNormParams& p, int64_t row, int column) {
+    int weight = row;
+    const int own_row = p.weight_rows.peel(weight);
+    return Vector<T>::load(static_cast<const T*>(p.weights[weight]) + own_row * p.weight_strides[weight] +
+                           column);
+  }
+};
 
 // The fp32 partial sums of a split matrix product, added in a fixed order so that the bits are too.
 struct Splits {
@@ -99,7 +113,8 @@ struct LayerNorm {
       16 + kVectors * (4 + 2 * sizeof(T) + 4 * sizeof(Weight) + 32 * Source::kAddsResidual);
   static constexpr int kThreads = Row::kThreads,
                        kBlocksPerSm = least(1024 / kThreads, 65536 / kThreads / least(kRegisters, 256));
-  static constexpr bool kIsSandwich = std::is_same_v<Source, Sandwich>;
+  static constexpr bool kIsSandwich = std::is_same_v<Source, Sandwich>,
+                        kIsWeights = std::is_same_v<Source, WeightsToFp8>;
 
   template <int kRound>
   static ENCFUSE_DEVICE float row_sum(float value) {
@@ -144,7 +159,7 @@ struct LayerNorm {
         if (p.norm.bias) prefetch(static_cast<const T*>(p.norm.bias) + column);
       });
     }
-    if (!std::is_same_v<Source, ToFp8> || !p.input_is_ready) wait_for_predecessor();
+    if (!kIsWeights || !p.weights_are_ready) wait_for_predecessor();
 
     Vector<T> values[kVectors] = {};
     Vector<Weight> weights[kVectors] = {}, biases[kVectors] = {};
@@ -191,8 +206,8 @@ struct LayerNorm {
     for_each_vector(
         [&](int i, int column) { values[i] = Source::template fetch<T, kWidth>(p, row, column); });
     load_norm(p.norm);
-    if constexpr (std::is_same_v<Source, ToFp8>) {
-      if (p.has_norm) {
+    if constexpr (std::is_base_of_v<ToFp8, Source>) {
+      if (!kIsWeights && p.has_norm) {
         normalise.template operator()<0>(values, p.norm);
       } else {
         for_each_vector([&](int i, int) { results[i] = values[i].template to<Output>(); });

@@ -35,7 +35,6 @@ struct Linear {
   static constexpr bool kIsFp32 = std::is_same_v<Operand, f32>;
   static constexpr bool kInPieces = kIsFp32 && Tiles::kDepthTeams > 1, kIsHalved = kIsFp32 && !kInPieces;
   static_assert(!kIsFp32 || (Tiles::kSlabs == 1 && Tiles::kTeams == 1));
-  static constexpr bool kScalesStages = std::is_same_v<Operand, Fp8<T, true>>;
   using Multiplied = std::conditional_t<kIsFp8<Operand>, e4m3, Operand>;
   static constexpr int kStagePanels = kIsHalved ? 2 : 1,
                        kStageDepth = kStagePanels * kPanelColumns<Stored<Multiplied>>;
@@ -202,25 +201,24 @@ struct Linear {
     }
   }
 
-  // For the loops that work on their sums after every stage.
+  // For the loops that work on their sums after every stage, or more often.
   template <class Issue>
-  static ENCFUSE_DEVICE void multiply_stage(const Params& p, Shared& shared, Cursor& cursor,
-                                            int warpgroup_row, int panel, int panels,
-                                            Accumulator<kTeamColumns>& sums, Issue issue) {
+  static ENCFUSE_DEVICE void multiply_part(const Params& p, Shared& shared, Cursor& cursor, int warpgroup_row,
+                                           StagePart part, Accumulator<kTeamColumns>& sums, Issue issue) {
     using Order = Turns<Tiles::kTeamWarpgroups == 2>;
     const int warpgroup = warpgroup_row / kWarpgroupRows;
     Handoff& handoff = shared.handoffs[cursor.slot];
-    Order::pass(warpgroup, warpgroup == 1 && panel == 0);
-    handoff.wait_until_full(cursor);
+    Order::pass(warpgroup, warpgroup == 1 && part.starts_tile);
+    if (part.starts_stage) handoff.wait_until_full(cursor);
     Order::take(warpgroup);
     wgmma::begin();
     issue(Panel::at(shared.stage(p, cursor.slot)));
     wgmma::commit();
-    Order::pass(warpgroup, warpgroup == 0 || panel + 1 < panels);
-    cursor.advance();
+    Order::pass(warpgroup, warpgroup == 0 || !part.ends_tile);
+    if (part.ends_stage) cursor.advance();
     wgmma::wait();
     sums.pin();
-    handoff.template release<kClusterSize>();
+    if (part.ends_stage) handoff.template release<kClusterSize>();
   }
 
   // Multiplies in this team's turn at the tensor cores, and waits for the sums.
@@ -263,10 +261,11 @@ struct Linear {
       if constexpr (kIsFp32) {
         Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
       } else if constexpr (kIsFp8<Operand>) {
-        Fp8Scales<Linear, Tiles, Epilogue, T, kScalesStages> scales(p, t, warp_row, shared.staging(p, warp));
+        Fp8Scales<Linear, Tiles, Epilogue, T, kScaleBlock<Operand>> scales(p, t, warp_row,
+                                                                           shared.staging(p, warp));
 #pragma unroll
         for (auto& slab : sums) slab = {};
-        if constexpr (kScalesStages) {
+        if constexpr (kScaleBlock<Operand>) {
           scales.multiply(p, shared, cursor, warpgroup_row, sums[0]);
         } else {
           take_turn(p, shared, cursor, index, team, t.panels, warpgroup_row, sums);

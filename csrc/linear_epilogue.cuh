@@ -5,9 +5,8 @@
 #include "bounds.cuh"
 #include "dependent_launch.cuh"
 #include "halve.cuh"
-#include "key_mask.cuh"
+#include "head_output.cuh"
 #include "pipeline.cuh"
-#include "staging.cuh"
 
 namespace encfuse {
 
@@ -32,9 +31,10 @@ struct LinearParams {
   float head_epsilon;
   int depth, is_plain;  // these and the matrices are for fp32
   Matrix plain_inputs[kMaxProducts], plain_weights[kMaxProducts];
-  const float* input_scales;  // this and the next two are for FP8
+  const float* input_scales;  // this and the next three are for FP8
   const float* weight_scales[kMaxProducts];
   float* output_scales;
+  int scale_blocks;
   const int* live_rows;  // for a kernel that is counted
   const void* key_mask;  // this and the rest are for Attended
   int64_t key_mask_strides[2];
@@ -45,6 +45,11 @@ struct LinearParams {
 
 struct LinearTile {
   int row, column, product, split, first_panel, panels;
+};
+
+// The products that a warpgroup issues before it next works on its sums.
+struct StagePart {
+  bool starts_tile, ends_tile, starts_stage = true, ends_stage = true;
 };
 
 // What an epilogue asks of the loads, unless it says otherwise.

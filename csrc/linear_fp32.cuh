@@ -136,7 +136,8 @@ struct Fp32Loop {
     int panel = 0;
 #pragma unroll 1
     do {
-      Linear::multiply_stage(p, shared, cursor, warpgroup_row, panel, panels, fresh, [&](Panel stage) {
+      const StagePart at{panel == 0, panel + 1 >= panels};
+      Linear::multiply_part(p, shared, cursor, warpgroup_row, at, fresh, [&](Panel stage) {
         multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
       });
       totals += fresh;

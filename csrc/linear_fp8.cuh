@@ -9,11 +9,11 @@ namespace encfuse {
 
 // A warp's scales for one tile. They are fetched before the main loop, since after it their latency would
 // outlast the other team's products.
-template <class Linear, class Tiles, class Epilogue, class T, bool kByStage>
+template <class Linear, class Tiles, class Epilogue, class T, int kBlock>
 class Fp8Scales {
   using Sums = Linear::Sums;
   using Slab = Accumulator<Tiles::kColumns>;
-  static constexpr int kWidth = Linear::kOutputColumns, kStagesAhead = 4;
+  static constexpr int kWidth = Linear::kOutputColumns, kBlocksAhead = 4;
   struct Columns {
     float scales[Tiles::kColumns];
     T biases[Tiles::kColumns];
@@ -22,7 +22,7 @@ class Fp8Scales {
 
   Columns& columns;
   const float* own_scales;  // four lanes share four rows, and each looks after one
-  float scale, ahead[kStagesAhead];
+  float scale, ahead[kBlocksAhead];
 
   static ENCFUSE_DEVICE float of_row(float own, int slab, int half) {
     return __shfl_sync(kAllLanes, own, lane_index() & ~3 | 2 * slab + half);
@@ -40,9 +40,9 @@ class Fp8Scales {
     }
   }
 
-  ENCFUSE_DEVICE void look_ahead(int first, int stages) {
+  ENCFUSE_DEVICE void look_ahead(const LinearParams& p, int first) {
 #pragma unroll
-    for (int i = 0; i < kStagesAhead; ++i) ahead[i] = own_scales[min(first + i, stages - 1)];
+    for (int i = 0; i < kBlocksAhead; ++i) ahead[i] = own_scales[min(first + i, p.scale_blocks - 1)];
   }
 
  public:
@@ -56,15 +56,17 @@ class Fp8Scales {
     }
     const int slab = lane_index() % 4 / 2 % Tiles::kSlabs, half = lane_index() % 2;
     const int row = Epilogue::input_row(p, t.row + warp_row + slab * kWarpgroupRows + Slab::row(2 * half));
-    own_scales = p.input_scales + int64_t{row} * (kByStage ? p.panels : 1);
+    own_scales = p.input_scales + int64_t{row} * (kBlock ? p.scale_blocks : 1);
     scale = own_scales[0];
-    if constexpr (kByStage) look_ahead(1, p.panels);
+    if constexpr (kBlock) look_ahead(p, 1);
   }
 
-  // The main loop for a scale at each stage. The sums are kept in units of the current one.
+  // The main loop for a scale at each block. The sums are kept in units of the current one.
   ENCFUSE_DEVICE void multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor,
                                int warpgroup_row, Slab& sums) {
     static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1);
+    constexpr int kStageBlocks = kPanelColumns<e4m3> / kBlock, kSteps = kPanelSteps / kStageBlocks;
+    const int blocks = kStageBlocks * p.panels;
     // A scale far below its row's largest is raised, which changes nothing and keeps the sums finite.
     float least_scale = 0x1p-126f;
     auto move_to = [&](float next) {
@@ -76,19 +78,21 @@ class Fp8Scales {
     };
     move_to(scale);
 #pragma unroll 1
-    for (int first = 0; first < p.panels; first += kStagesAhead) {
-      float upcoming[kStagesAhead];
+    for (int first = 0; first < blocks; first += kBlocksAhead) {
+      float upcoming[kBlocksAhead];
 #pragma unroll
-      for (int i = 0; i < kStagesAhead; ++i) upcoming[i] = ahead[i];
-      look_ahead(first + 1 + kStagesAhead, p.panels);
+      for (int i = 0; i < kBlocksAhead; ++i) upcoming[i] = ahead[i];
+      look_ahead(p, first + 1 + kBlocksAhead);
 #pragma unroll
-      for (int i = 0; i < kStagesAhead; ++i) {
-        if (first + i >= p.panels) break;
+      for (int i = 0; i < kBlocksAhead; ++i) {
+        const int part = i % kStageBlocks;
+        if (part == 0 && first + i >= blocks) break;
         const float ratio = move_to(upcoming[i]), ratios[] = {of_row(ratio, 0, 0), of_row(ratio, 0, 1)};
         sums.pin();
-        Linear::multiply_stage(p, shared, cursor, warpgroup_row, first + i, p.panels, sums, [&](Panel stage) {
+        const StagePart at{first + i == 0, first + i + 1 == blocks, part == 0, part + 1 == kStageBlocks};
+        Linear::multiply_part(p, shared, cursor, warpgroup_row, at, sums, [&](Panel stage) {
 #pragma unroll
-          for (int step = 0; step < kPanelSteps; ++step) {
+          for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
             wgmma::times_transposed<e4m3>(sums, stage.down(warpgroup_row).at_step(step),
                                           stage.down(p.tile_rows).at_step(step));
           }
@@ -145,24 +149,15 @@ struct Quantised : Finished<e4m3, kActivation, kCombine, false> {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         Hidden hidden;
-        float ceilings[2] = {}, reciprocals[2];
 #pragma unroll
         for (int i = 0; i < Hidden::kSize; ++i) {
           hidden[i] = activate<kActivation, T>(sums[slab][i]);
           if constexpr (Plain::kIsGated) hidden[i] *= sums[slab][Hidden::kSize + i];
-          ceilings[Hidden::half(i)] = fmaxf(ceilings[Hidden::half(i)], fabsf(hidden[i]));
         }
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const Scale scale(lanes_max<4>(ceilings[half]));
-          const int row = slab * kWarpgroupRows + Hidden::row(2 * half);
-          if (lane_index() % 4 == 0 && row < this->rows)
-            scales[row * this->p.column_tiles.value] = scale.value;
-          reciprocals[half] = scale.reciprocal;
-        }
+        const int first_row = slab * kWarpgroupRows, stride = this->p.column_tiles.value;
+        fit_to_e4m3(hidden, scales + first_row * stride, stride, this->rows - first_row);
         Packet<e4m3> vectors[Base::Strip::kVectors];
-        Base::Strip::transpose(0, staging, vectors,
-                               [&](int i) { return hidden[i] * reciprocals[Hidden::half(i)]; });
+        Base::Strip::transpose(0, staging, vectors, [&](int i) { return hidden[i]; });
         this->for_each_vector(slab, [&](int i, int at) { vectors[i].store(this->output + at); });
       }
     }

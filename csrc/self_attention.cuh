@@ -13,7 +13,7 @@
 namespace encfuse {
 
 // `KeyMask` is an element type, or void.
-template <int kKeys, int kTeamWarpgroups, class KeyMask>
+template <class Output, int kKeys, int kTeamWarpgroups, class KeyMask>
 struct Attended : PlainEpilogue {
   static constexpr int kWeightsInTile = 3, kSequenceRows = kKeys, kSlabs = 2;
   static constexpr int kHeadSize = 64, kHeadSteps = kHeadSize / kStepDepth, kKeySteps = kKeys / kStepDepth;
@@ -144,40 +144,32 @@ struct Attended : PlainEpilogue {
                 [&](int row) { return p.causal ? min(p.length, first_query + row + 1) : p.length; });
 
       OnlineSoftmax<false> softmax{p.scale * kLog2E};
-      float factors[2];
-      softmax.update(scores, factors);
-      bool averages[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float total = softmax.total(half);
-        const bool is_empty = kHasKeyMask && total == 0.0f;
-        averages[half] = is_empty && p.empty_rows == EmptyRows::mean;
-        factors[half] = __fdividef(1.0f, averages[half] ? p.length : total);
-        if (is_empty && p.empty_rows == EmptyRows::zero) factors[half] = 0.0f;
-      }
-      if (kHasKeyMask && __any_sync(kAllLanes, averages[0] || averages[1])) {
+      float rescale[2];
+      softmax.update(scores, rescale);
+      const EmptyRows empty_rows = kHasKeyMask ? p.empty_rows : EmptyRows::nan;
+      const RowTotal totals[] = {{softmax.total(0), empty_rows, p.length},
+                                 {softmax.total(1), empty_rows, p.length}};
+      if (kHasKeyMask && __any_sync(kAllLanes, totals[0].averages || totals[1].averages)) {
         scores.pin();
 #pragma unroll
         for (int i = 0; i < scores.kSize; ++i) {
-          if (averages[scores.half(i)]) scores[i] = scores.column(i) < p.length;
+          if (totals[scores.half(i)].averages) scores[i] = scores.column(i) < p.length;
         }
       }
       Head output = weigh_values(scores, sequence);
 #pragma unroll
-      for (int i = 0; i < Head::kSize; ++i) output[i] *= factors[Head::half(i)];
+      for (int i = 0; i < Head::kSize; ++i) output[i] *= totals[Head::half(i)].factor;
       return output;
     }
 
-    ENCFUSE_DEVICE void store(const Head& output, uint8_t* staging, const Place& at) const {
-      using Strip = Strips<T, kHeadSize>;
-      Packet<T> vectors[Strip::kVectors];
-      Strip::transpose(0, staging, vectors, [&](int i) { return output[i]; });
-      T* first = static_cast<T*>(p.outputs[0]) +
-                 (int64_t{at.sequence} * p.length + at.first_query) * p.columns + column + Strip::column(0);
-#pragma unroll
-      for (int i = 0; i < Strip::kVectors; ++i) {
-        if (at.first_query + Strip::row(i) < p.length) vectors[i].store(first + Strip::row(i) * p.columns);
-      }
+    ENCFUSE_DEVICE HeadOutput<Output, kHeadSize> destination(const Place& at) const {
+      const int64_t first_row = int64_t{at.sequence} * p.length + at.first_query;
+      return {p.outputs[0],
+              p.output_scales,
+              first_row,
+              p.length - at.first_query,
+              int(unsigned(column) / kHeadSize),
+              int(p.column_tiles.value)};
     }
 
     ENCFUSE_DEVICE void finish(const Sums& sums, uint8_t* staging) const {
@@ -213,7 +205,8 @@ struct Attended : PlainEpilogue {
       }
       sync_team();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) store(outputs[slab], keys_of(staging, slab), place(slab));
+      for (int slab = 0; slab < kSlabs; ++slab)
+        destination(place(slab)).store(outputs[slab], keys_of(staging, slab));
     }
   };
 };

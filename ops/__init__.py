@@ -1,6 +1,7 @@
 """Typed wrappers of `torch.ops.encfuse.*`. Importing this module defines the ops."""
 
 from encfuse.ops.attention import attention
+from encfuse.ops.attention_quantise import attention_quantise
 from encfuse.ops.cast import cast
 from encfuse.ops.gated_linear import gated_linear
 from encfuse.ops.geglu import geglu
@@ -19,11 +20,13 @@ from encfuse.ops.quantise import quantise
 from encfuse.ops.quick_gelu import quick_gelu
 from encfuse.ops.sandwich_norm import sandwich_norm
 from encfuse.ops.self_attention import self_attention
+from encfuse.ops.self_attention_quantise import self_attention_quantise
 from encfuse.ops.window_attention import window_attention
 from encfuse.ops.window_self_attention import window_self_attention
 
 __all__ = [
     "attention",
+    "attention_quantise",
     "cast",
     "gated_linear",
     "geglu",
@@ -42,6 +45,7 @@ __all__ = [
     "quick_gelu",
     "sandwich_norm",
     "self_attention",
+    "self_attention_quantise",
     "window_attention",
     "window_self_attention",
 ]

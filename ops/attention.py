@@ -22,13 +22,12 @@ from encfuse.ops.kernel import (
     parameters,
 )
 from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic
-from encfuse.ops.op import Op, register
-from encfuse.ops.operand import Operand
+from encfuse.ops.op import Op, R, register
+from encfuse.ops.operand import WARP_ROWS, Operand
 
 EMPTY_ROWS = ("zero", "mean", "nan")
 KEY_MASK_TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
 MAX_HEAD_SIZE = 128
-_WARP_ROWS = 16
 
 _Params = parameters(
     query=TensorMap,
@@ -53,20 +52,26 @@ _Params = parameters(
     empty_rows=Int,
     scale=Float,
     offsets=Pointer,
+    scales=Pointer,
 )
 
 
 @functools.cache
 def _specialise(
     operand: Operand,
+    output: torch.dtype,
     head: attention_tiles.Head,
     tiling: attention_tiles.Tiling,
     key_mask: torch.dtype | None,
     bias: torch.dtype | None,
 ) -> Kernel:
     sizes = (head.size, tiling.keys, tiling.warpgroups, tiling.splits_keys)
-    name = instance("Attention", operand, *sizes, key_mask, bias, *[True] * head.is_packed)
+    name = instance("Attention", operand, output, *sizes, key_mask, bias, head.is_packed)
     return Kernel("attention.cuh", name, _Params)
+
+
+def heads_adjacent(heads: Tensor) -> Tensor:
+    return heads.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _evenly_spaced(heads: Tensor) -> Tensor:
@@ -78,18 +83,8 @@ def _evenly_spaced(heads: Tensor) -> Tensor:
 
 
 @dataclass
-class Attention(Op[Tensor]):
-    """`softmax(scale * query @ key.T + bias) @ value`, on tensors of shape (batch, heads, length, head size).
-
-    `scale` defaults to `head size ** -0.5`. `causal` hides later keys, and `key_mask` (batch, keys) those at
-    which it is zero. A query that is left with no key returns what `empty_rows` names: "zero", the "mean" of
-    all values, or "nan". The result is clipped to `lower` and `upper`, if given, and its heads are
-    adjacent in memory, as an output projection wants them.
-
-    With `offsets`, int32 (batch + 1) from 0, sequences are packed: the tokens of sequence `b` are rows
-    `offsets[b]` to `offsets[b + 1]` of the batch * length. Masks and bias stay where they are, and result
-    rows past the last offset hold no value.
-    """
+class Attending(Op[R]):
+    """The arguments and the kernel of attention, whatever the type of its result."""
 
     query: Tensor
     key: Tensor
@@ -133,9 +128,13 @@ class Attention(Op[Tensor]):
         if self.scale is not None and not 0 < self.scale < math.inf:
             raise checks.Unsupported(f"`scale` is {self.scale}; the kernel takes positive scales")
 
-    def allocate(self) -> Tensor:
-        _, heads, queries, size = self.query.shape
-        return self.query.new_empty_strided(self.query.shape, (queries * heads * size, size, heads * size, 1))
+    def result_dtype(self) -> torch.dtype:
+        return self.query.dtype
+
+    def _allocate(self, size: int, dtype: torch.dtype) -> Tensor:
+        batch, heads, queries, _ = self.query.shape
+        strides = queries * heads * size, size, heads * size, 1
+        return self.query.new_empty_strided((batch, heads, queries, size), strides, dtype=dtype)
 
     def _additive_mask(self) -> Tensor | None:
         if self.key_mask is None and self.bias is None:
@@ -150,9 +149,9 @@ class Attention(Op[Tensor]):
             mask = torch.where(self.key_mask[:, None, None, :] != 0, mask, -math.inf)
         return mask
 
-    def reference(self) -> Tensor:
+    def _attended(self) -> Tensor:
         if not self.query.numel():  # cuDNN's attention returns None
-            return self.allocate()
+            return self._allocate(self.query.shape[3], self.query.dtype)
         if self.offsets is not None:
             return self._packed_reference(self.offsets)
         mask = self._additive_mask()
@@ -170,12 +169,7 @@ class Attention(Op[Tensor]):
                 output = torch.where(empty, value.mean(2, keepdim=True), output)
             else:
                 output = output.masked_fill(empty, 0 if self.empty_rows == "zero" else math.nan)
-        return (
-            bounds.clip(output.to(self.query.dtype), self.lower, self.upper)
-            .transpose(1, 2)
-            .contiguous()
-            .transpose(1, 2)
-        )
+        return heads_adjacent(bounds.clip(output.to(self.query.dtype), self.lower, self.upper))
 
     def _packed_reference(self, offsets: Tensor) -> Tensor:
         batch, _, length, _ = self.query.shape
@@ -196,7 +190,7 @@ class Attention(Op[Tensor]):
         value = value.where(is_live[:, None, :, None], mean.to(value.dtype))
         whole = dataclasses.replace(self, query=query, key=key, value=value, key_mask=mask, offsets=None)
         owners = torch.searchsorted(offsets[1:-1].long(), rows, right=True)
-        return gather(whole.reference(), owners * length + rows - offsets[owners])
+        return gather(whole._attended(), owners * length + rows - offsets[owners])
 
     def flops(self) -> int:
         return 4 * self.query.numel() * self.key.shape[2]
@@ -213,14 +207,16 @@ class Attention(Op[Tensor]):
 
     def _kernel(self, tiling: attention_tiles.Tiling) -> Kernel:
         key_mask, bias = (None if mask is None else mask.dtype for mask in (self.key_mask, self.bias))
-        return _specialise(Operand.of(self.query.dtype), self._head(), tiling, key_mask, bias)
+        return _specialise(
+            Operand.of(self.query.dtype), self.result_dtype(), self._head(), tiling, key_mask, bias
+        )
 
     def kernels(self) -> set[Kernel]:
         if is_symbolic(*self.query.shape, self.key.shape[2]):
             return set(map(self._kernel, attention_tiles.menu(self._head())))
         return {self._kernel(self._plan().tiling)} if self.query.numel() else set()
 
-    def launch(self, outputs: Tensor) -> None:
+    def launch_into(self, output: Tensor, scales: Tensor | None = None) -> None:
         plan, operand = self._plan(), Operand.of(self.query.dtype)
         arrange, panel_map = (
             (aligned_rows, driver.panel_map)
@@ -232,11 +228,11 @@ class Attention(Op[Tensor]):
         _, heads, queries, keys = shape = self._scores_shape()
         params = _Params(
             panel_map(
-                query, (_WARP_ROWS if query.element_size() == 4 else attention_tiles.QUERY_ROWS,), operand
+                query, (WARP_ROWS if query.element_size() == 4 else attention_tiles.QUERY_ROWS,), operand
             ),
             panel_map(key, (plan.tiling.keys,), operand),
             panel_map(value, (plan.tiling.keys,), operand),
-            *map(driver.address, (outputs, self.key_mask, self.bias, value)),
+            *map(driver.address, (output, self.key_mask, self.bias, value)),
             bounds=(driver.address(self.lower), driver.address(self.upper)),
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),
             bias_strides=() if self.bias is None else self.bias.expand(shape).stride(),
@@ -252,8 +248,32 @@ class Attention(Op[Tensor]):
             empty_rows=EMPTY_ROWS.index(self.empty_rows),
             scale=query.shape[3] ** -0.5 if self.scale is None else self.scale,
             offsets=driver.address(offsets),
+            scales=driver.address(scales),
         )
         driver.launch(self._kernel(plan.tiling), params, query.device, plan.blocks, plan.shared_bytes)
+
+
+class Attention(Attending[Tensor]):
+    """`softmax(scale * query @ key.T + bias) @ value`, on tensors of shape (batch, heads, length, head size).
+
+    `scale` defaults to `head size ** -0.5`. `causal` hides later keys, and `key_mask` (batch, keys) those at
+    which it is zero. A query that is left with no key returns what `empty_rows` names: "zero", the "mean" of
+    all values, or "nan". The result is clipped to `lower` and `upper`, if given, and its heads are
+    adjacent in memory, as an output projection wants them.
+
+    With `offsets`, int32 (batch + 1) from 0, sequences are packed: the tokens of sequence `b` are rows
+    `offsets[b]` to `offsets[b + 1]` of the batch * length. Masks and bias stay where they are, and result
+    rows past the last offset hold no value.
+    """
+
+    def allocate(self) -> Tensor:
+        return self._allocate(self.query.shape[3], self.query.dtype)
+
+    def reference(self) -> Tensor:
+        return self._attended()
+
+    def launch(self, outputs: Tensor) -> None:
+        self.launch_into(outputs)
 
 
 attention = register(Attention)

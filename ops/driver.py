@@ -141,7 +141,6 @@ class Launch:
         self.kernel = kernel
         self._function, threads = load(kernel, device_index)
         self._sizes = blocks, threads, shared_bytes
-        self._stream, self._config = -1, None
         self._argument = ctypes.c_void_p()
         self._arguments = ctypes.addressof(self._argument)
         self.use(params)
@@ -150,9 +149,8 @@ class Launch:
         self.params, self._argument.value = params, ctypes.addressof(params)
 
     def start(self, stream: int) -> None:
-        if stream != self._stream:
-            self._stream, self._config = stream, _configuration(self._sizes, stream)
-        if status := cu.cuLaunchKernelEx(self._config, self._function, self._arguments, 0)[0]:
+        config = _configuration(self._sizes, stream)
+        if status := cu.cuLaunchKernelEx(config, self._function, self._arguments, 0)[0]:
             raise DriverError(f"launching {self.kernel.name} failed: {status.name}")
 
 

@@ -15,7 +15,7 @@ class Linear(Op[Tensor]):
 
     `activation` is "none", "relu", "silu", "quick_gelu", "gelu_tanh" or "gelu". An fp32 `residual` gives an
     fp32 result. `gain` (outputs) needs a residual, and has its dtype. With `scales`, `input` is FP8 from
-    `quantise` or `linear_quantise`, and so is the product.
+    `quantise` or an op whose name ends so, and so is the product.
 
     `live_rows`, here and in other ops, is an int32 count on the device. Result rows past it hold no value.
     """

@@ -10,6 +10,8 @@ from encfuse.ops.kernel import Kernel
 from encfuse.ops.layout import ceil_div
 from encfuse.ops.op import Op, register
 
+_BLOCK = max(fp8.BLOCKS)
+
 
 @dataclass
 class LinearQuantise(Op[tuple[Tensor, Tensor]]):
@@ -34,13 +36,13 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
 
     def check_kernel(self) -> None:
         product.check_kernel(self.input, self.weights[0], self.scales)
-        product.check_narrow(self.weights[0])
+        fp8.check_narrow("weights[0]", self.weights[0])
         columns = self.weights[0].shape[0]
         checks.kernel_width("the number of rows of `weights[0]`", columns, multiple=fp8.WIDTH_MULTIPLE)
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         shape = product.output_shape(self.input, self.weights[0])
-        return fp8.allocate(self.input, shape, ceil_div(shape[-1], fp8.BLOCK))
+        return fp8.allocate(self.input, shape, ceil_div(shape[-1], _BLOCK))
 
     def unrounded(self) -> Tensor:
         wide = torch.promote_types(self.weights[0].dtype, torch.float32)  # the kernel rounds only once
@@ -53,7 +55,7 @@ class LinearQuantise(Op[tuple[Tensor, Tensor]]):
         return hidden * up[0] if up else hidden
 
     def reference(self) -> tuple[Tensor, Tensor]:
-        return fp8.quantise_blocks(self.unrounded())
+        return fp8.quantise_blocks(self.unrounded(), _BLOCK)
 
     def flops(self) -> int:
         return sum(product.flops(self.input, weight) for weight in self.weights)

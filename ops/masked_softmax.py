@@ -6,27 +6,28 @@ import torch
 from torch import Tensor
 
 from encfuse.ops import checks, driver
-from encfuse.ops.kernel import Float, Int, Kernel, Long, Pointer, instance, parameters
-from encfuse.ops.layout import ceil_div, row_count
+from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Long, Pointer, divisor, instance, parameters
+from encfuse.ops.layout import ceil_div, is_symbolic, row_count
 from encfuse.ops.op import Op, register
 
-_ROWS_PER_BLOCK = 4
+_THREADS, _HELD = 128, 10
+_LANES = (8, 32)  # that share a row
 _Params = parameters(
     scores=Pointer,
     mask=Pointer,
     output=Pointer,
     mask_strides=Long * 4,
+    heads=Divisor,
+    queries=Divisor,
     rows=Int,
-    heads=Int,
-    queries=Int,
     length=Int,
     scale=Float,
 )
 
 
 @functools.cache
-def _specialise(dtype: torch.dtype, mask_dtype: torch.dtype) -> Kernel:
-    return Kernel("masked_softmax.cuh", instance("MaskedSoftmax", dtype, mask_dtype), _Params)
+def _specialise(dtype: torch.dtype, mask_dtype: torch.dtype, lanes: int) -> Kernel:
+    return Kernel("masked_softmax.cuh", instance("MaskedSoftmax", dtype, mask_dtype, lanes), _Params)
 
 
 @dataclass
@@ -56,11 +57,14 @@ class MaskedSoftmax(Op[Tensor]):
             logits = logits + self.mask
         return logits.softmax(-1).to(self.scores.dtype).contiguous()
 
-    def _kernel(self) -> Kernel:
-        return _specialise(self.scores.dtype, (self.scores if self.mask is None else self.mask).dtype)
+    def _lanes(self) -> int:
+        return _LANES[self.scores.shape[-1] > _LANES[0] * _HELD]
+
+    def _kernel(self, lanes: int) -> Kernel:
+        return _specialise(self.scores.dtype, (self.scores if self.mask is None else self.mask).dtype, lanes)
 
     def kernels(self) -> set[Kernel]:
-        return {self._kernel()}
+        return set(map(self._kernel, _LANES if is_symbolic(self.scores.shape[-1]) else [self._lanes()]))
 
     def launch(self, outputs: Tensor) -> None:
         scores = self.scores.contiguous()
@@ -72,12 +76,13 @@ class MaskedSoftmax(Op[Tensor]):
             *map(driver.address, (scores, mask, outputs)),
             mask_strides=() if mask is None else mask.stride(),
             rows=row_count(scores),
-            heads=heads,
-            queries=queries,
+            heads=divisor(heads),
+            queries=divisor(queries),
             length=length,
             scale=self.scale,
         )
-        driver.launch(self._kernel(), params, scores.device, ceil_div(row_count(scores), _ROWS_PER_BLOCK))
+        blocks = ceil_div(row_count(scores), _THREADS // self._lanes())
+        driver.launch(self._kernel(self._lanes()), params, scores.device, blocks)
 
 
 masked_softmax = register(MaskedSoftmax)

@@ -193,7 +193,8 @@ class Mlp(Op[list[Tensor]]):
         out = down if self.out_weight is None else aligned_rows(self.out_weight)
         operands = [dense(x) for x in (self.input, self.up_bias, self.down_bias)]
         attended, out_bias = dense(self.attended), dense(self.out_bias)
-        operand, norm_weights = Operand.of(up.dtype), list[Tensor | None]()
+        norm, next_norm = self._norm().dense(), (self._next_norm() or rows.NO_NORM).dense()
+        operand = Operand.of(up.dtype)
         stage_bytes = ceil_div(width, operand.panel_columns) * _TILE_ROWS * PANEL_ROW_BYTES
         # A warpgroup's rows take as much room as a stage.
         buffers = (driver.MAX_SHARED_BYTES - driver.BARRIER_BYTES) // stage_bytes
@@ -205,8 +206,8 @@ class Mlp(Op[list[Tensor]]):
             *map(driver.address, (*operands, *outputs)),
             attended=driver.address(attended),
             out_bias=driver.address(out_bias),
-            norm=self._norm().packed(norm_weights),
-            next_norm=(self._next_norm() or rows.NO_NORM).packed(norm_weights),
+            norm=norm.packed(),
+            next_norm=next_norm.packed(),
             rows=row_count(self.input),
             hidden=hidden,
             stages=stages,

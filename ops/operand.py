@@ -7,6 +7,7 @@ import torch
 from encfuse.ops.kernel import C_TYPES
 
 PANEL_ROW_BYTES = 128
+WARP_ROWS = 16
 
 
 class Operand(enum.Enum):

@@ -30,6 +30,7 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
+_ADDING = ("add", "gain_add")
 # Up to these depths, below these numbers of rows, cuBLAS can be twice as exact as the tensor cores.
 _PLAIN_DEPTHS = ((64, 120), (4096, 56), (checks.MAX_ROWS + 1, 32))
 
@@ -80,6 +81,7 @@ _Params = parameters(
     input_scales=Pointer,
     weight_scales=Pointer * MAX_PRODUCTS,
     output_scales=Pointer,
+    scale_blocks=Int,
     live_rows=Pointer,
     key_mask=Pointer,
     key_mask_strides=Long * 2,
@@ -134,17 +136,12 @@ def check_parallel(
         checks.operand(f"biases[{index}]", bias, shape[:1], like)
 
 
-def check_narrow(weight: Tensor) -> None:
-    if weight.element_size() != 2:
-        raise checks.Unsupported(f"`weight` is {weight.dtype}; beside FP8 the kernel takes fp16 and bf16")
-
-
 def check_kernel(input: Tensor, weight: Tensor, scales: Tensor | None = None) -> None:
     if scales is None:
         checks.kernel_dtype("input", input.dtype)
         checks.kernel_width("the width of `input`", input.shape[-1])
     else:
-        check_narrow(weight)
+        fp8.check_narrow("weight", weight)
         checks.kernel_width("the width of `input`", input.shape[-1], rows.MAX_WIDTH, fp8.WIDTH_MULTIPLE)
     checks.kernel_width("the number of rows of `weight`", weight.shape[0])
     checks.kernel_rows("input", row_count(input))
@@ -172,12 +169,13 @@ def _specialise(
     return Kernel(header, type_name, _Params, tiling.cluster_size)
 
 
-def _quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Afresh on every call, since the weight may have changed."""
-    values = driver.scratch(weight, weight.shape, fp8.DTYPE)
-    scales = driver.scratch(weight, weight.shape[:1], torch.float32)
-    rows.quantise(weight, None, values, scales)
-    return values, scales
+def _quantise_weights(weights: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Afresh on every call, since they may have changed."""
+    shape = (len(weights), *weights[0].shape)
+    values = driver.scratch(weights[0], shape, fp8.DTYPE)
+    scales = driver.scratch(weights[0], shape[:2], torch.float32)
+    rows.quantise_weights(weights, values, scales)
+    return values.unbind(), scales.unbind()
 
 
 @dataclass(slots=True)
@@ -198,9 +196,7 @@ class Product:
     live_rows: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.shape = dataclasses.replace(
-            self.shape, has_residual=self.combine in ("add", "gain_add", "multiply")
-        )
+        self.shape = dataclasses.replace(self.shape, has_residual=self.combine in (*_ADDING, "multiply"))
 
     @classmethod
     def of(
@@ -215,7 +211,7 @@ class Product:
         columns, depth = map(int, weights[0].shape)
         shape = tiles.Shape(Operand.of(input.dtype), row_count(input), columns, depth, len(weights))
         if scales is not None:
-            shape = dataclasses.replace(shape, scaled_by_stage=int(scales.shape[-1]) > 1)
+            shape = dataclasses.replace(shape, scale_block=fp8.block_of(input, scales))
         dtype = weights[0].dtype
         return cls(
             dtype,
@@ -230,11 +226,7 @@ class Product:
 
     def _split_cycles(self) -> float | None:
         """The row kernel adds up splits, so they come free where it runs anyway, for the norm."""
-        is_plain = (
-            self.activation == "none"
-            and self.combine in ("nothing", "add", "gain_add")
-            and not self.is_clipped
-        )
+        is_plain = self.activation == "none" and self.combine in ("nothing", *_ADDING) and not self.is_clipped
         suits_rows = self.shape.products == 1 and self.shape.columns <= rows.MAX_WIDTH
         if not (is_plain and suits_rows and self.live_rows is None):
             return None
@@ -246,12 +238,18 @@ class Product:
     def _kernel(self, tiling: tiles.Tiling, split: bool) -> Kernel:
         shape, operand, is_counted = self.shape, str(self.shape.operand), self.live_rows is not None
         if self.scales is not None:
-            operand = instance("Fp8", self.weight_dtype, shape.scaled_by_stage)
+            operand = instance("Fp8", self.weight_dtype, shape.scale_block)
         if shape.head_size:
             heads = ("NormedHeads", shape.head_size, self.rotary_segments)
             return _specialise(operand, tiling, "qkv_heads.cuh", heads, is_counted)
         if shape.sequence_rows:
-            attended = ("Attended", shape.sequence_rows, tiling.team_warpgroups, self.key_mask_dtype)
+            attended = (
+                "Attended",
+                self.dtype,
+                shape.sequence_rows,
+                tiling.team_warpgroups,
+                self.key_mask_dtype,
+            )
             return _specialise(operand, tiling, "self_attention.cuh", attended, is_counted)
         steps = f"Activation::{self.activation}", f"Combine::{self.combine}"
         whole = (
@@ -270,7 +268,7 @@ class Product:
         if any(tiles.is_halved(tiling, self.shape) for tiling, _ in forms):
             needed.add(halve.kernel(self.shape.depth))
         if forms and self.scales is not None:
-            needed |= rows.quantise_kernels(self.weight_dtype, None, self.shape.columns, self.shape.depth)
+            needed |= rows.weight_kernels(self.weight_dtype, self.shape.weight_rows, self.shape.depth)
         if any(split for _, split in forms):
             needed |= rows.split_kernels(self.dtype, self.norm, self.shape.rows, self.shape.columns)
         if self.norm and not all(split for _, split in forms):
@@ -305,11 +303,12 @@ class Product:
 
         count, loaded = len(inputs), [*inputs, *weights]
         ceilings: Sequence[Tensor | None] = [None] * len(loaded)
-        input_scales, weight_scales = dense(self.scales), tuple[Tensor, ...]()
+        weight_scales: Sequence[Tensor] = ()
+        input_scales = dense(self.scales)
         if tiles.is_halved(plan.tiling, shape):
             loaded, ceilings = halve.launch(loaded)
         elif input_scales is not None:
-            loaded[count:], weight_scales = zip(*map(_quantise_weight, weights), strict=True)
+            loaded[count:], weight_scales = _quantise_weights(weights)
         plain = list(map(halve.describe, [*inputs, *weights], ceilings))
 
         weight_rows = plan.tiling.columns // shape.weights_in_tile
@@ -347,6 +346,7 @@ class Product:
             plain_weights=tuple(plain[count:]),
             input_scales=driver.address(input_scales),
             weight_scales=tuple(map(driver.address, weight_scales)),
+            scale_blocks=0 if input_scales is None else input_scales.shape[-1],
             live_rows=driver.address(self.live_rows),
             **epilogue_fields,
         )

@@ -1,14 +1,19 @@
 """Q, K and V, for the ops that make their own."""
 
+import abc
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from encfuse.ops import checks, driver
 from encfuse.ops.kernel import Kernel
+from encfuse.ops.op import Op, R
 from encfuse.ops.parallel_linear import ParallelLinear
+
+A = TypeVar("A", bound=Op[Any])
 
 
 @dataclass
@@ -68,3 +73,26 @@ class Projections:
         results = [driver.scratch(weight, self._shape(len(weight))) for weight in self.weights]
         self._product().launch(results)
         return self._parts(results, -1)
+
+
+class Projecting(Op[R], Generic[R, A]):
+    """An attention that makes its own Q, K and V: in its own kernel, or else in a launch before it."""
+
+    @abc.abstractmethod
+    def _projections(self) -> Projections: ...
+
+    @abc.abstractmethod
+    def _attention(self, projected: Sequence[Tensor]) -> A: ...
+
+    def _described_attention(self) -> A:
+        return self._attention(self._projections().stand_ins())
+
+    def check_kernel(self) -> None:
+        self._projections().check_kernel()
+        self._described_attention().check_kernel()
+
+    def flops(self) -> int:
+        return self._projections().flops() + self._described_attention().flops()
+
+    def _separate_kernels(self) -> set[Kernel]:
+        return self._projections().kernels() | self._described_attention().kernels()

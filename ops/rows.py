@@ -26,6 +26,7 @@ from encfuse.ops.layout import ceil_div, dense, is_symbolic, row_count
 
 MAX_WIDTH = 16384
 MAX_COPIES = 3
+_MAX_WEIGHTS = 3
 _BLOCK_THREADS = 128
 _FEW_ROWS = 1024
 
@@ -50,7 +51,10 @@ _Params = parameters(
     copies=Pointer * MAX_COPIES,
     scales=Pointer,
     has_norm=Int,
-    input_is_ready=Int,
+    weights=Pointer * _MAX_WEIGHTS,
+    weight_strides=Long * _MAX_WEIGHTS,
+    weight_rows=Divisor,
+    weights_are_ready=Int,
     live_rows=Pointer,
     gain=Pointer,
 )
@@ -79,9 +83,12 @@ class Norm:
         checks.typed(f"{prefix}bias", self.bias, (width,), allowed, like)
         checks.floating_dtype("dtype", self.dtype)
 
-    def packed(self, keep_alive: list[Tensor | None]) -> RowNorm:
-        keep_alive += dense(self.weight), dense(self.bias)
-        return RowNorm(*map(driver.address, keep_alive[-2:]), self.eps)
+    def dense(self) -> "Norm":
+        return dataclasses.replace(self, weight=dense(self.weight), bias=dense(self.bias))
+
+    def packed(self) -> RowNorm:
+        """Of a norm that is dense, and that outlives the launch."""
+        return RowNorm(driver.address(self.weight), driver.address(self.bias), self.eps)
 
     @classmethod
     def optional(
@@ -159,6 +166,10 @@ def quantise_kernels(
     return _kernels(dtype, _unrounded(norm), rows, width, live_rows, source="ToFp8")
 
 
+def weight_kernels(dtype: torch.dtype, rows: int, width: int) -> set[Kernel]:
+    return _kernels(dtype, _unrounded(None), rows, width, source="WeightsToFp8")
+
+
 def _launch(
     source: str,
     input: Tensor,
@@ -170,15 +181,14 @@ def _launch(
     /,
     **source_fields: Any,
 ) -> None:
-    like = input if source in ("PlainRows", "Sandwich", "ToFp8") else normed if kept is None else kept
+    like = input if source == "Sandwich" else normed if kept is None else kept
     assert like is not None
-    rows, width, norm = row_count(like), like.shape[-1], norm or NO_NORM
+    rows, width, norm = row_count(like), like.shape[-1], (norm or NO_NORM).dense()
     types = norm.types((like if source == "Splits" else input).dtype)
     kernel, rows_per_block = _specialise(types, width, rows <= _FEW_ROWS, source, live_rows is not None)
-    weights: list[Tensor | None] = []
     params = _Params(
         *map(driver.address, (input, residual, kept, normed)),
-        norm=norm.packed(weights),
+        norm=norm.packed(),
         input_stride=input.stride(0),
         rows=rows,
         centred=norm.centred,
@@ -204,8 +214,24 @@ def quantise(
 ) -> None:
     """`values * scales` is `norm(matrix)`, rounded to FP8."""
     fields = {"scales": scales.data_ptr(), "has_norm": norm is not None}
-    fields["input_is_ready"] = norm is None and lookahead.are_ready(matrix)
     _launch("ToFp8", matrix, None, None, _unrounded(norm), values, live_rows, **fields)
+
+
+def quantise_weights(weights: Sequence[Tensor], values: Tensor, scales: Tensor) -> None:
+    """`values[i] * scales[i]` is `weights[i]`, rounded to FP8."""
+    _launch(
+        "WeightsToFp8",
+        weights[0],
+        None,
+        None,
+        _unrounded(None),
+        values,
+        scales=scales.data_ptr(),
+        weights=tuple(map(Tensor.data_ptr, weights)),
+        weight_strides=tuple(weight.stride(0) for weight in weights),
+        weight_rows=divisor(len(weights[0])),
+        weights_are_ready=lookahead.are_ready(*weights),
+    )
 
 
 def add_splits(
@@ -230,7 +256,7 @@ def sandwich(
     live_rows: Tensor | None,
     **bounds: Any,
 ) -> None:
-    weights: list[Tensor | None] = []
+    next_weights = (next_norm or NO_NORM).dense()
     _launch(
         "Sandwich",
         matrix,
@@ -239,7 +265,7 @@ def sandwich(
         norm,
         total,
         live_rows,
-        next_norm=(next_norm or NO_NORM).packed(weights),
+        next_norm=next_weights.packed(),
         has_next_norm=next_norm is not None,
         copies=tuple(map(driver.address, copies)),
         **bounds,

@@ -42,7 +42,7 @@ MANY_ROWS = (
     Tiling(128, 256, 2, 1, 2, 1),
 )
 # For a wave or two, in which a second team would have no epilogue to hide.
-SOME_ROWS = (Tiling(128, 128, 2, 1, 1, 1), Tiling(192, 128, 3, 1, 1, 1))
+SOME_ROWS = (Tiling(128, 128, 2, 1, 1, 1), *(Tiling(192, columns, 3, 1, 1, 1) for columns in (96, 128)))
 # These keep to half of the registers, so that their neighbours in the stream can overlap with them.
 FEW_ROWS = (
     *(Tiling(64, columns, 1, 1, 1, 2) for columns in (32, 48, 64, 128)),
@@ -55,8 +55,8 @@ HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
 IN_PIECES = tuple(Tiling(rows, 64, 1, 1, 1, 2, depth_teams=2) for rows in (32, 40, 48))
 
 SCALED_BY_ROW = MANY_ROWS[1:3]
-# With a scale for each stage, two warpgroups must be at work on the same one.
-SCALED_BY_STAGE = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192, 256))
+# With a scale for each block of a row, two warpgroups must be at work on the same stage.
+SCALED_BY_BLOCK = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192, 256))
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
 
@@ -75,9 +75,13 @@ class Shape:
     weights_in_tile: int = 1  # side by side, of `columns` rows each
     head_size: int = 0  # if not 0, the epilogue works on whole heads
     has_residual: bool = False
-    scaled_by_stage: bool = False
+    scale_block: int = 0  # the channels of an FP8 input that share a scale; 0 for a whole row
     quantises: bool = False
     sequence_rows: int = 0  # if not 0, the epilogue attends within sequences that are padded to this
+
+    @property
+    def weight_rows(self) -> int:
+        return self.columns * self.products * self.weights_in_tile
 
 
 @dataclass(frozen=True)
@@ -150,15 +154,15 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     panel = max(
         tiling.rows // 64 * max(2 * tiling.columns, 64 + tiling.columns), 1.19 * (own_rows + shared_rows)
     )
-    preparation, weight_rows = 0.0, shape.columns * shape.products * shape.weights_in_tile
+    preparation = 0.0
     if is_halved(tiling, shape):
         panel, shared_rows = 3 * panel, 2 * shared_rows
-        elements = (shape.rows + weight_rows) * shape.depth
+        elements = (shape.rows + shape.weight_rows) * shape.depth
         preparation = LAUNCH_CYCLES + _HALVING_CYCLES * elements
     elif tiling.depth_teams > 1:
         panel = _CUTTING_CYCLES + 8 * tiling.rows
         preparation = (math.ceil(waves) - 1) * _TURNAROUND_CYCLES[shape.has_residual]
-    if 2 * shape.rows * weight_rows * shape.depth > _POWER_BOUND_FLOPS:
+    if 2 * shape.rows * shape.weight_rows * shape.depth > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, 0.42 * waves + 0.58 * math.ceil(waves)
     else:
@@ -186,7 +190,7 @@ def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.quantises:
         return (QUANTISING[shape.weights_in_tile - 1],)
     if shape.operand is Operand.E4M3:
-        return SCALED_BY_STAGE if shape.scaled_by_stage else SCALED_BY_ROW
+        return SCALED_BY_BLOCK if shape.scale_block else SCALED_BY_ROW
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
     tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + SOME_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if tiling.columns % (16 * shape.weights_in_tile) == 0)

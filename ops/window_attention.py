@@ -12,12 +12,11 @@ from encfuse.ops import checks, driver, lookahead
 from encfuse.ops.kernel import Divisor, Float, Int, Kernel, Pointer, divisor, instance, parameters
 from encfuse.ops.layout import ceil_div, dense, matrix, round_up, row_count
 from encfuse.ops.op import Op, register
-from encfuse.ops.operand import Operand
+from encfuse.ops.operand import WARP_ROWS, Operand
 from encfuse.ops.windows import Windows
 
 MAX_HEAD_SIZE = 64
 _MAX_TOKEN_STRIDE = 2**28
-_WARP_ROWS = 16
 _MOST_WARPS = 10
 _WARPS_PER_MULTIPROCESSOR = {2: 20, 4: 12}  # by element size; leaves each thread 96 or 168 registers
 
@@ -66,12 +65,12 @@ class _Plan(NamedTuple):
 @functools.cache
 def _plan(dtype: torch.dtype, operand: Operand, head_size: int, window: int, cosine: bool) -> _Plan:
     """Cut a window's queries into the fewest slices whose bias fits on chip beside two stages."""
-    steps = ceil_div(window**2, _WARP_ROWS)
+    steps = ceil_div(window**2, WARP_ROWS)
     row_bytes = dtype.itemsize * round_up(head_size, 16) + 16
     for slices in range(ceil_div(steps, _MOST_WARPS), min(steps, 64) + 1):
         warps = ceil_div(steps, slices)
-        stage_bytes = (warps + 2 * steps) * _WARP_ROWS * row_bytes
-        shared_bytes = 2 * stage_bytes + warps * steps * dtype.itemsize * _WARP_ROWS**2 + steps * _WARP_ROWS
+        stage_bytes = (warps + 2 * steps) * WARP_ROWS * row_bytes
+        shared_bytes = 2 * stage_bytes + warps * steps * dtype.itemsize * WARP_ROWS**2 + steps * WARP_ROWS
         if shared_bytes <= driver.MAX_SHARED_BYTES:
             blocks = min(
                 driver.blocks_that_fit(shared_bytes), _WARPS_PER_MULTIPROCESSOR[dtype.itemsize] // warps
@@ -197,7 +196,7 @@ class WindowAttention(Op[Tensor]):
 
     def _gather(self, bias: _BiasSource, is_ready: bool) -> Tensor:
         plan, query_tiles = self._plan(), self._plan().slices * self._plan().warps
-        gathered = driver.scratch(self.query, (bias.heads * query_tiles * plan.steps, _WARP_ROWS**2))
+        gathered = driver.scratch(self.query, (bias.heads * query_tiles * plan.steps, WARP_ROWS**2))
         params = _GatherParams(bias, gathered.data_ptr(), query_tiles, is_ready)
         driver.launch(plan.gather_kernel, params, gathered.device, len(gathered))
         return gathered

@@ -9,11 +9,10 @@ from torch import Tensor
 from encfuse.ops import checks, driver, lookahead
 from encfuse.ops.kernel import Kernel, instance
 from encfuse.ops.layout import ceil_div, dense, round_up
-from encfuse.ops.op import Op, register
+from encfuse.ops.op import register
 from encfuse.ops.operand import PANEL_ROW_BYTES
-from encfuse.ops.projections import Projections
+from encfuse.ops.projections import Projecting, Projections
 from encfuse.ops.window_attention import Params, WindowAttention
-from encfuse.ops.windows import Windows
 
 _HEAD_SIZE = 32
 MAX_WIDTH = 256  # wider rows are no quicker fused
@@ -55,7 +54,7 @@ def _plans(width: int, heads: int, windows: int, multiprocessors: int) -> Iterat
 
 
 @dataclass
-class WindowSelfAttention(Op[Tensor]):
+class WindowSelfAttention(Projecting[Tensor, WindowAttention]):
     """`window_attention` of the projections of `input`, which is padded with zeros.
 
     `weights` are those of Q, K and V, or one that holds all three, and `biases` go with them.
@@ -86,27 +85,16 @@ class WindowSelfAttention(Op[Tensor]):
             *(of_query, of_key, of_value, self.cosine, self.head_scales),
         )
 
-    def _described_attention(self) -> WindowAttention:
-        return self._attention(self._projections().stand_ins())
-
     def check(self) -> None:
         checks.image_tokens("input", self.input, self.height, self.width)
         self._projections().check()
         self._described_attention().check()
-
-    def check_kernel(self) -> None:
-        self._projections().check_kernel()
-        self._described_attention().check_kernel()
 
     def allocate(self) -> Tensor:
         return self._projections().allocate_one()
 
     def reference(self) -> Tensor:
         return self._attention(self._projections().reference()).reference()
-
-    def flops(self) -> int:
-        pairs = Windows(self.height, self.width, self.window, (0, 0)).count * self.window**4
-        return self._projections().flops() + 4 * self.input.shape[0] * pairs * self._projections().channels()
 
     def may_be_one_kernel(self) -> bool:
         width, channels = int(self.input.shape[-1]), self._projections().channels()
@@ -119,7 +107,7 @@ class WindowSelfAttention(Op[Tensor]):
     def kernels(self) -> set[Kernel]:
         if self.may_be_one_kernel():
             return {self._kernel(), self._described_attention().gather_kernel()}
-        return self._projections().kernels() | self._described_attention().kernels()
+        return self._separate_kernels()
 
     def launch(self, outputs: Tensor) -> None:
         if not self.may_be_one_kernel():

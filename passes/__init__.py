@@ -90,6 +90,7 @@ RULES: tuple[Rule, ...] = (
     packed_rows.pack_rows,
     self_attention.fuse_self_attention,
     self_attention.fuse_window_self_attention,
+    fp8.fuse_attention_quantise,
     # Tidy up.
     autocast.gather_casts,
     tidy.spell_out_restride,
@@ -100,7 +101,7 @@ RULES: tuple[Rule, ...] = (
 def _idle_rules(graph: Graph, settings: Settings) -> set[Rule]:
     idle = set[Rule](() if autocast.is_used_in(graph) else autocast.RULES)
     if settings.precision == DEFAULTS.precision:
-        return idle | {*_CHANGE_TYPES, fp8.use_fp8, fp8.fuse_quantise}
+        return idle | {*_CHANGE_TYPES, fp8.use_fp8, fp8.fuse_quantise, fp8.fuse_attention_quantise}
     return idle - {autocast.gather_casts}
 
 

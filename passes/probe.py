@@ -27,13 +27,18 @@ def shape_of(node: Node) -> tuple[int, ...]:
 
 
 def unravel(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    return [index // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+    coordinates: list[Tensor] = []
+    for size in reversed(shape):  # division is most of what a probe costs
+        rest = index // size if size > 1 else index
+        coordinates.insert(0, index.sub(rest, alpha=size))
+        index = rest
+    return coordinates
 
 
 def ravel(coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     index = torch.zeros_like(coordinates[0])
     for coordinate, size in zip(coordinates, shape, strict=True):
-        index = index * size + coordinate
+        index = coordinate.add(index, alpha=size)
     return index
 
 
@@ -87,8 +92,14 @@ class Probe:
     def at(cls, node: Node, *coordinates: Tensor) -> "Probe":
         """Coordinates may be those of a larger tensor to which the node's broadcasts."""
         shape = shape_of(node)
-        own = [x % size for x, size in zip(coordinates[len(coordinates) - len(shape) :], shape, strict=True)]
+        last = zip(coordinates[len(coordinates) - len(shape) :], shape, strict=True)
+        own = [x % size if size > 1 else x * 0 for x, size in last]
         return cls(node, ravel(own, shape) if shape else coordinates[0] * 0)
+
+    @classmethod
+    def of_nothing(cls, node: Node) -> "Probe":
+        """To learn only which nodes the elements would pass."""
+        return cls(node, torch.zeros(0, dtype=torch.int64, device="cpu"))
 
     def coordinates(self) -> list[Tensor]:
         return unravel(self.index, shape_of(self.node))
@@ -127,6 +138,8 @@ class Probe:
         view = _as_view(self.node, source) if is_comparable else None
         if view is None or not view._is_view():
             return None
+        if view.is_contiguous() and not view.storage_offset():
+            return Probe(source, self.index)
         steps = (x * stride for x, stride in zip(self.coordinates(), view.stride(), strict=True))
         return self._moved_to(source, sum(steps, torch.full_like(self.index, int(view.storage_offset()))))
 

@@ -16,10 +16,10 @@ from encfuse.ops.self_attention import SelfAttention
 from encfuse.ops.window_attention import WindowAttention
 from encfuse.ops.window_self_attention import WindowSelfAttention
 from encfuse.passes.linear import match_plain_linear
-from encfuse.passes.nodes import same_sizes, tensors_in, value
+from encfuse.passes.nodes import same_sizes, value
 from encfuse.passes.probe import Probe, ravel, sample, shape_of
 from encfuse.passes.rewriter import Rewriter
-from encfuse.passes.spellings import match, match_op
+from encfuse.passes.spellings import feeds_only, match, match_op
 
 _OPERANDS = ("query", "key", "value")
 
@@ -31,11 +31,6 @@ def _product_behind(node: Node) -> tuple[Node, dict[str, Any]] | None:
     if linear := match_plain_linear(node):
         return node, linear | {"weights": [linear["weight"]], "biases": [linear["bias"]]}
     return (node, products) if (products := match_op(node, ParallelLinear)) else None
-
-
-def _feeds_only(node: Node, reader: Node) -> bool:
-    users = [x for x in node.users if x.op == "output" or tensors_in(value(x))]
-    return all(x is reader or (x < reader and x.target not in OPS and _feeds_only(x, reader)) for x in users)
 
 
 def _fills_operands(
@@ -66,7 +61,7 @@ def _projection_arguments(
         len(arguments["weights"]) != 2 and sum(len(value(x)) for x in arguments["weights"]) == 3 * channels
     )
     is_square = same_sizes(*(value(attention[name]).shape for name in ("query", "key")))
-    if not is_three or not is_square or arguments["live_rows"] or not _feeds_only(product, node):
+    if not is_three or not is_square or arguments["live_rows"] or not feeds_only(product, node):
         return None
     return product, {name: arguments[name] for name in ("input", "weights", "biases", "scales")}
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from encfuse.ops.op import OPS, Op
-from encfuse.passes.nodes import FROZEN, axis, is_tensor, value
+from encfuse.passes.nodes import FROZEN, axis, is_tensor, tensors_in, value
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,7 @@ def spelled(node: Any) -> SimpleNamespace | None:
 
 
 def match(node: Any, *names: str) -> SimpleNamespace | None:
-    call = spelled(node)
-    return call if call and call.name in names else None
+    return spelled(node) if isinstance(node, Node) and spelling_name(node) in names else None
 
 
 def op_arguments(node: Node) -> dict[str, Any]:
@@ -177,6 +176,12 @@ def op_arguments(node: Node) -> dict[str, Any]:
 
 def match_op(node: Any, op: type[Op[Any]]) -> dict[str, Any] | None:
     return op_arguments(node) if isinstance(node, Node) and OPS.get(node.target) is op else None
+
+
+def feeds_only(node: Node, reader: Node) -> bool:
+    """Directly, or through nodes that are not our ops."""
+    users = [x for x in node.users if x.op == "output" or tensors_in(value(x))]
+    return all(x is reader or (x < reader and x.target not in OPS and feeds_only(x, reader)) for x in users)
 
 
 def spelling_name(node: Node) -> str | None:

@@ -47,9 +47,9 @@ def _rows_in_image(windows: Windows, window: Tensor, token: Tensor) -> Tensor:
     return (window // windows.count * area + rows - 1).where(rows > 0, PADDING)
 
 
-def _shift_in(probe: Probe, size: int) -> tuple[int, int]:
+def _shift_in(node: Node, size: int) -> tuple[int, int]:
     """A guess, which the caller checks."""
-    for earlier in probe.history():
+    for earlier in Probe.of_nothing(node).history():
         if (
             (roll := match(earlier.node, "roll"))
             and isinstance(roll.shifts, list | tuple)
@@ -81,7 +81,7 @@ def _match_operand(node: Node, shape: tuple[int, ...], is_transposed: bool = Fal
     source = Probe(linear["input"], probe.index // columns * depth + depths)
     size = math.isqrt(shape[2])
     for image, height, width in image_behind(source) if len(offsets) == 1 else ():
-        windows = Windows(hint(height), hint(width), size, _shift_in(source, size))
+        windows = Windows(hint(height), hint(width), size, _shift_in(source.node, size))
         rows = _rows_in_image(windows, window, token)
         fits = shape_of(image.node)[0] * windows.count == shape[0] and shape_of(image.node)[-1] == depth
         if fits and image.is_at((rows * depth + depths).where(rows != PADDING, PADDING)):
@@ -95,7 +95,7 @@ def _sole_readers(node: Node) -> list[Node]:
     chain: list[Node] = []
     while len(readers := list(filter(is_tensor, node.users))) == 1:
         chain.append(node := readers[0])
-        if not Probe(node, torch.zeros(1, dtype=torch.int64, device="cpu")).before():
+        if not Probe.of_nothing(node).before():
             break
     return chain
 

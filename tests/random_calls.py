@@ -266,7 +266,9 @@ def product_in_fp8(r):
     depth = _in_16_bits(r)
     call = r.one_of(
         lambda: samples.in_fp8(samples.linear(r, r.batch_of_rows(), r.width(), depth, residual=r.chance())),
-        lambda: samples.in_fp8_blocks(samples.linear(r, r.rows(), r.width(), depth, residual=True)),
+        lambda: samples.in_fp8_blocks(
+            samples.linear(r, r.rows(), r.width(), depth, residual=True), r.one_of(64, 128)
+        ),
         lambda: samples.in_fp8(samples.parallel_linear(r, r.rows(), r.width(), depth)),
         lambda: samples.in_fp8(samples.gated_linear(r, r.rows(), r.width(), depth)),
         lambda: samples.in_fp8(samples.qkv_heads(r, r.batch_of_rows(), r.size(16), 72, depth, clipped=False)),
@@ -289,7 +291,12 @@ def packed_attention(r):
     return samples.packed_attention(r, lengths[::-1], length, heads, r.by_dtype(64, 72), **options)
 
 
-_FP8_AND_PACKED = [quantise, linear_quantise, product_in_fp8, counted, packed_attention]
+def attention_quantise(r):
+    r.dtype = F16
+    return samples.quantising(r.one_of(attention, self_attention, packed_attention)(r))
+
+
+_FP8_AND_PACKED = [quantise, linear_quantise, attention_quantise, product_in_fp8, counted, packed_attention]
 _OPS = [globals()[name] for name in ops.__all__ if "quantise" not in name]
 _OPS += [linear, attention, attention, window_attention]
 

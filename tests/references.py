@@ -27,7 +27,7 @@ def defined_values(call, result):
     tensors = tensors_in(result)
     tensors = [fp8.dequantise(*tensors)] if tensors[0].dtype == fp8.DTYPE else tensors
     if getattr(call, "offsets", None) is not None:
-        return [result.transpose(1, 2).flatten(0, 1)[: call.offsets[-1]]]
+        return [tensors[0].transpose(1, 2).flatten(0, 1)[: call.offsets[-1]]]
     if getattr(call, "live_rows", None) is not None:
         return [x.flatten(0, next(call.tensors()).dim() - 2)[: call.live_rows] for x in tensors]
     return tensors

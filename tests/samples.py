@@ -9,6 +9,7 @@ import torch
 
 from encfuse.ops import fp8
 from encfuse.ops.attention import Attention
+from encfuse.ops.attention_quantise import AttentionQuantise
 from encfuse.ops.cast import Cast
 from encfuse.ops.gated_linear import GatedLinear
 from encfuse.ops.geglu import Geglu
@@ -27,6 +28,7 @@ from encfuse.ops.quantise import Quantise
 from encfuse.ops.quick_gelu import QuickGelu
 from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.ops.self_attention import SelfAttention
+from encfuse.ops.self_attention_quantise import SelfAttentionQuantise
 from encfuse.ops.window_attention import WindowAttention
 from encfuse.ops.window_self_attention import WindowSelfAttention
 
@@ -188,8 +190,17 @@ def in_fp8(call, quantise=fp8.quantise_rows):
     return dataclasses.replace(call, **operands, scales=scales)
 
 
-def in_fp8_blocks(call):
-    return in_fp8(call, fp8.quantise_blocks)
+def in_fp8_blocks(call, block=128):
+    return in_fp8(call, lambda rows: fp8.quantise_blocks(rows, block))
+
+
+def in_fp8_heads(call):
+    return in_fp8_blocks(call, 64)
+
+
+def quantising(attention):
+    op = AttentionQuantise if isinstance(attention, Attention) else SelfAttentionQuantise
+    return op(*arguments(attention))
 
 
 def linear_quantise(r, rows, columns, depth, activation, count=1):
@@ -381,6 +392,25 @@ SMALL_FP8 = {
     "quantise-empty": (F16, lambda r: Quantise(r(0, 16))),
     "linear-fp8": (F16, lambda r: in_fp8(linear(r, (2, 67), 136, 208, "gelu", residual=True))),
     "linear-fp8-blocks": (BF16, lambda r: in_fp8_blocks(linear(r, 77, 200, 400, residual=True))),
+    "linear-fp8-heads": (F16, lambda r: in_fp8_heads(linear(r, 77, 200, 320, residual=True))),
+    "attention_quantise-padded": (
+        F16,
+        lambda r: quantising(
+            attention(r, 4, 3, 77, 77, 64, causal=True, key_mask=r.key_mask(4, 77), empty_rows="mean")
+        ),
+    ),
+    "attention_quantise-clipped": (
+        BF16,
+        lambda r: quantising(
+            attention(r, 2, 2, 60, 200, 128, lower=r(scale=0, mean=-0.3), upper=r(scale=0, mean=0.2))
+        ),
+    ),
+    "attention_quantise-empty": (F16, lambda r: quantising(Attention(*(r(0, 2, 5, 64) for _ in range(3))))),
+    "self_attention_quantise-fp8": (
+        F16,
+        lambda r: quantising(in_fp8(self_attention(r, 6, 77, 2, 144, causal=True))),
+    ),
+    "self_attention_quantise-empty": (F16, lambda r: quantising(self_attention(r, 0, 16, 1, 8))),
     "parallel_linear-fp8": (F16, lambda r: in_fp8(parallel_linear(r, 67, 104, 144))),
     "self_attention-fp8": (F16, lambda r: in_fp8(self_attention(r, 6, 77, 2, 144, causal=True))),
     "gated_linear-fp8": (BF16, lambda r: in_fp8(gated_linear(r, 70, 104, 144, clipped=True))),
@@ -400,6 +430,19 @@ LARGE_FP8 = {
         BF16,
         lambda r: in_fp8_blocks(Linear(r(7001, 3072), r.weight(768, 3072), residual=r(7001, 768, dtype=F32))),
     ),
+    "linear-fp8-many-heads": (F16, lambda r: in_fp8_heads(linear(r, 9001, 1024, 1024, residual=True))),
+    "attention_quantise-whole-heads": (F16, lambda r: quantising(attention(r, 23, 16, 257, 257, 64))),
+    "self_attention_quantise-many": (
+        F16,
+        lambda r: quantising(
+            in_fp8(self_attention(r, 65, 77, 12, 768, causal=True, key_mask=r.key_mask(65, 77, torch.int64)))
+        ),
+    ),
+    "self_attention_quantise-two-teams": (
+        F16,
+        lambda r: quantising(in_fp8(self_attention(r, 83, 50, 12, 768))),
+    ),
+    "self_attention_quantise-from-16-bits": (BF16, lambda r: quantising(self_attention(r, 391, 13, 12, 768))),
     "parallel_linear-fp8-many-rows": (F16, lambda r: in_fp8(parallel_linear(r, 6007, 1152, 1152))),
     "self_attention-fp8-many": (
         F16,
@@ -436,6 +479,14 @@ LARGE_PACKED = {
         lambda r: packed_attention(
             r, [700, 0, 257, 3], 700, 16, 72, key_mask=r.key_mask(4, 700), empty_rows="mean"
         ),
+    ),
+    "attention_quantise-packed": (
+        F16,
+        lambda r: quantising(packed_attention(r, [77, 1, 0, 64, 65, 8] * 40, 77, 12, 64, causal=True)),
+    ),
+    "linear-fp8-counted": (
+        F16,
+        lambda r: counted(in_fp8_heads(linear(r, 9001, 768, 768, residual=True)), 1900),
     ),
     "attention-packed-bias": (F16, lambda r: packed_attention(r, [5, 77, 30], 77, 2, 64, bias=r(77, 77))),
 }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from references import assert_matches_reference
-from samples import BF16, F16, F32, Random, in_fp8, in_fp8_blocks, linear
+from samples import BF16, F16, F32, Random, in_fp8, in_fp8_blocks, in_fp8_heads, linear
 
 from encfuse import ops
 from encfuse.ops import checks, fp8, recording, tiles
@@ -30,6 +30,15 @@ def test_outlier_costs_only_its_own_block(device):
     assert worst_row_error(fp8.dequantise(values, scales)[:, 128:], rows[:, 128:]) < 2**-4
 
 
+def test_outlier_costs_only_its_own_head(device):
+    query, key, value = Random(device, F16)(3, 2, 3, 70, 64)
+    value[:, 0, :, 5] = 60000
+    values, scales = (x.transpose(1, 2).flatten(2) for x in ops.attention_quantise(query, key, value))
+    joined = ops.linear(values, torch.eye(192, device=device, dtype=F16), scales=scales)
+    expected = ops.attention(query, key, value).transpose(1, 2).flatten(2)
+    assert worst_row_error(joined[..., 64:], expected[..., 64:]) < 2**-4
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_number_that_is_not_finite_spoils_its_own_row_only(bad, device):
     r = Random(device, F16)
@@ -42,8 +51,9 @@ def test_number_that_is_not_finite_spoils_its_own_row_only(bad, device):
 
 
 @gpu
-def test_blocks_of_any_scale_add_up():
-    call = in_fp8_blocks(linear(Random("cuda", BF16), 200, 136, 1168))
+@pytest.mark.parametrize("block", fp8.BLOCKS)
+def test_blocks_of_any_scale_add_up(block):
+    call = in_fp8_blocks(linear(Random("cuda", BF16), 200, 136, 1168), block)
     call.bias = None
     call.scales *= torch.tensor([0, 1e-30, 1e-8, 1, 1e9], device="cuda")[torch.randint(5, call.scales.shape)]
     assert_matches_reference(call)
@@ -70,7 +80,8 @@ def test_kernel_rounds_exactly_as_the_reference(dtype):
 @gpu
 @pytest.mark.parametrize(
     ("make", "tiling"),
-    [(in_fp8, x) for x in tiles.SCALED_BY_ROW] + [(in_fp8_blocks, x) for x in tiles.SCALED_BY_STAGE],
+    [(in_fp8, x) for x in tiles.SCALED_BY_ROW]
+    + [(make, x) for make in (in_fp8_blocks, in_fp8_heads) for x in tiles.SCALED_BY_BLOCK],
     ids=lambda x: getattr(x, "__name__", str(x)),
 )
 def test_every_tiling(make, tiling, nan_filled, monkeypatch):

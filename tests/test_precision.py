@@ -16,7 +16,6 @@ from models import (
     text,
     wide_answer,
     widen,
-    window_attentions,
 )
 from samples import BF16, F16, F32
 from torch import nn
@@ -33,7 +32,7 @@ from encfuse.testing import assert_same_answer, gemma_patches, worst_row_error
 gpu = pytest.mark.gpu
 WIDE = {"hidden_size": 384, "intermediate_size": 528}
 MODELS = {
-    "text": (lambda **x: build("CLIPTextModel", **WIDE, **x), text),
+    "text": (lambda **x: build("CLIPTextModel", num_attention_heads=6, **WIDE, **x), text),
     "siglip": (lambda **x: build("SiglipVisionModel", num_hidden_layers=1, **WIDE, **x), images),
     "swin": (lambda **x: swin("SwinModel", depths=[2], num_heads=[2], **x), lambda: images(2, size=(66, 80))),
     "gemma": (
@@ -106,14 +105,41 @@ def test_fp32_model_in_16_bits_errs_no_more_than_the_converted_model(name):
 def test_fp8_takes_every_product_of_the_layers(name, fp8_at_any_size):
     model, inputs = make(name, F16)
     fast = rewritten(model, "fp8")
-    ours, layers = fast(**inputs), fast.ops["attention"] + window_attentions(fast.ops) - (name == "siglip")
+    ours, layers = fast(**inputs), 2 if name in ("text", "swin") else 1
     assert_same_layouts(ours, model(**inputs))
     head = name == "siglip"  # its K and V have many rows
     assert operand_types(fast).count(torch.float8_e4m3fn) == 4 * layers + head
-    # Attention's result alone is quantised in a pass of its own.
-    assert sum(x.eps is None for x in fast.calls() if x.name == "quantise") == layers + head
+    # Only heads of 64 are quantised by attention itself.
+    by_attention = layers * (name in ("text", "gemma"))
+    assert fast.ops["attention_quantise"] == by_attention
+    assert sum(x.eps is None for x in fast.calls() if x.name == "quantise") == layers + head - by_attention
     assert fast.ops["linear_quantise"] == layers and not left_in_layers(fast.report())
     assert_errs_as_fp8(ours, model, inputs)
+
+
+class Projected(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.qkv, self.out, self.change = nn.Linear(64, 3 * 128), nn.Linear(128, 64), change
+
+    def forward(self, x):
+        heads = self.qkv(x).unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads)
+        order = (0, 2, 3, 1) if self.change == "heads come last" else (0, 2, 1, 3)
+        joined = attended.permute(order).flatten(2)
+        projected = self.out(joined.flatten(0, 1) if self.change == "rows are joined" else joined)
+        return (projected, attended) if self.change == "result is read" else (projected,)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("change", [None, "rows are joined", "heads come last", "result is read"])
+def test_attention_quantises_its_result_and_near_misses(change, dynamic, fp8_at_any_size):
+    model, x = prepare(Projected(change)), torch.randn(3, 50, 64).half()
+    fast = rewritten(model, {"attention_out": "fp8"}, dynamic=dynamic)
+    assert 0.01 < error_of(fast(x), wide_answer(model, x)) < 0.1
+    attention = "self_attention" if dynamic else "attention"
+    is_fused = change in (None, "rows are joined")
+    assert set(fast.ops) - {"linear"} == ({f"{attention}_quantise"} if is_fused else {attention, "quantise"})
 
 
 @pytest.mark.parametrize("group", GROUPS)
