@@ -187,6 +187,13 @@ struct Vector {
     return of_words([&](int i) { return word(i) * other.word(i); });
   }
 
+  // A 16-bit factor would err alike in every element, so it comes in two parts.
+  ENCFUSE_DEVICE Vector times(float factor) const {
+    const Vector high = of([&](int) { return factor; });
+    if constexpr (sizeof(T) == 4) return *this * high;
+    return times_plus(high, *this * of([&](int) { return factor - high[0]; }));
+  }
+
   // Rounds once.
   ENCFUSE_DEVICE Vector times_plus(const Vector& factor, const Vector& addend) const {
     return of_words([&](int i) {
@@ -217,6 +224,13 @@ template <class T>
 constexpr int kPacketSize = 16 / sizeof(T);
 template <class T>
 using Packet = Vector<T, kPacketSize<T>>;
+
+struct Unchanged {
+  template <class Value>
+  ENCFUSE_DEVICE Value operator()(const Value& value) const {
+    return value;
+  }
+};
 
 struct RowNorm {
   const void* weight;  // may be null

@@ -20,13 +20,6 @@ struct RowTotal {
   }
 };
 
-struct Unchanged {
-  template <class Value>
-  ENCFUSE_DEVICE Value operator()(const Value& value) const {
-    return value;
-  }
-};
-
 // In E4M3, each row of the head gets a scale of its own, so no head waits for another.
 template <class Output, int kHeadSize>
 struct HeadOutput {

@@ -103,7 +103,7 @@ struct Attended : PlainEpilogue {
 #pragma unroll
           for (int key = 0; key < kKeys; key += kStepDepth) {
             const warp_mma::InPanel<T> keys{sequence.keys(key / kStepDepth)};
-            warp_mma::multiply(scores, key, queries[depth], Square::load(keys, 0, depth * kStepDepth));
+            warp_mma::multiply(scores, key, queries[depth], Square::load_right(keys, 0, depth * kStepDepth));
           }
         }
       }

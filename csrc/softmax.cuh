@@ -10,6 +10,12 @@ ENCFUSE_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// For a sum of weights, which is at least 1.
+ENCFUSE_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // The running state of a lane's two rows. `kHugeScores` allows for additive masks near the lowest float,
 // which overflow unless the maximum is taken off before they are scaled.
 template <bool kHugeScores>

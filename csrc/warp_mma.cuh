@@ -48,11 +48,26 @@ struct Square {
     return square;
   }
 
-  template <class At>
-  static ENCFUSE_DEVICE Square load(At at, int row, int column) {
+  // `change` takes and returns a packet of a lane's elements.
+  template <class At, class Change = Unchanged>
+  static ENCFUSE_DEVICE Square load(At at, int row, int column, Change change = {}) {
     return from<At::kIsRounded>([&](int i) {
-      return Fragment::load(
-          at(row + lane_index() % 16, column + (2 * i + lane_index() / 16) * kPacketSize<T>));
+      const auto [own] =
+          Fragment::load(at(row + lane_index() % 16, column + (2 * i + lane_index() / 16) * kPacketSize<T>));
+      const auto [words] = change(Packet<T>{own[0], own[1], own[2], own[3]});
+      return Fragment{words[0], words[1], words[2], words[3]};
+    });
+  }
+
+  // The same for a right operand, whose words an instruction takes from neighbouring registers in another
+  // order.
+  template <class At>
+  static ENCFUSE_DEVICE Square load_right(At at, int row, int column) {
+    const int lane = lane_index();
+    return from<At::kIsRounded>([&](int i) {
+      const auto [words] = Fragment::load(
+          at(row + lane / 16 * 8 + lane % 8, column + (2 * i + lane / 8 % 2) * kPacketSize<T>));
+      return Fragment{words[0], words[2], words[1], words[3]};
     });
   }
 
@@ -127,7 +142,7 @@ ENCFUSE_DEVICE void times_transposed(Accumulator<kColumns>& sums, const Square<O
                                      int depth) {
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16)
-    multiply(sums, column, left, Square<Operand>::load(right, column, depth));
+    multiply(sums, column, left, Square<Operand>::load_right(right, column, depth));
 }
 
 // sums += left @ right[depth : depth + 16].

@@ -47,8 +47,12 @@ struct WindowAttention {
   static constexpr int kThreads = kWarps * kWarpSize, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kTokens = Head::kTokens, kPackets = Head::kPackets, kSlices = Head::kSlices;
   static constexpr int kSteps = Head::kSteps, kQueries = Head::kQueries, kChannels = Head::kChannels;
-  static constexpr int kStepsAtOnce =
-      ceil_div(kSteps, ceil_div(kSteps, 5));  // so that scores fit in registers
+  // So that scores fit in registers.
+  static constexpr int kMostSteps = kWarps * kBlocksPerSm > 16 ? 4 : 5;
+  static constexpr int kStepsAtOnce = ceil_div(kSteps, ceil_div(kSteps, kMostSteps));
+
+  // A product with ones adds up the weights in an eighth of the instructions.
+  static constexpr bool kMultipliesTotals = sizeof(T) == 2;
 
   struct Stage {
     Row queries[kQueries], keys[kSteps * kStepDepth], values[kSteps * kStepDepth];
@@ -56,34 +60,47 @@ struct WindowAttention {
   struct Shared {
     Stage stages[2];
     Head::WarpBias biases[kWarps];
-    Head::Sides sides;
   };
 
-  static ENCFUSE_DEVICE void load(const Params& p, const Head& own, const Window& window, Stage& stage) {
+  // Copies a packet of each of the operands from `kFirst` to `kLast`.
+  template <int kFirst, int kLast>
+  static ENCFUSE_DEVICE void copy_token(const Params& p, const Head& own, int row, unsigned token,
+                                        unsigned column, Stage& stage) {
+    const unsigned offset = (own.head * kHeadSize + column) * sizeof(T);
+    Row* const destinations[] = {stage.queries, stage.keys, stage.values};
+    if (row >= 0) {
 #pragma unroll
-    for (int first = 0; first < kTokens * kPackets; first += kThreads) {
-      const unsigned token = (first + threadIdx.x) / kPackets,
-                     column = (first + threadIdx.x) % kPackets * kPacketSize<T>;
-      if (token >= kTokens) break;
-      const int row = window.row(p, token), offset = (own.head * kHeadSize + column) * sizeof(T);
-      auto copy_all = [&](auto copy) {
-        if (kSlices == 1 || token - own.first_query < kQueries)
-          copy(0, stage.queries[token - own.first_query] + column);
-        copy(1, stage.keys[token] + column);
-        copy(2, stage.values[token] + column);
-      };
-      if (row >= 0) {
-        copy_all(
-            [&](int i, T* to) { copy_async(to, p.operands[i] + offset + int64_t{row} * p.token_bytes[i]); });
-      } else {
-        copy_all([&](int i, T* to) {
-          copy_async(to, (p.paddings[i] ? p.paddings[i] : p.operands[i]) + offset, p.paddings[i]);
-        });
-      }
+      for (int i = kFirst; i <= kLast; ++i)
+        copy_async(destinations[i][token] + column,
+                   p.operands[i] + (uint64_t{unsigned(row)} * p.token_bytes[i] + offset));
+    } else if (row != Head::kNoToken) {
+#pragma unroll
+      for (int i = kFirst; i <= kLast; ++i)
+        copy_async(destinations[i][token] + column, (p.paddings[i] ? p.paddings[i] : p.operands[i]) + offset,
+                   p.paddings[i]);
     }
   }
 
-  static ENCFUSE_DEVICE void normalise(Row& row) {
+  static ENCFUSE_DEVICE Head::OwnRows load(const Params& p, const Head& own, const Window& window,
+                                           Stage& stage) {
+    const auto rows = own.rows(window);
+#pragma unroll
+    for (int lap = 0; lap < Head::kLaps; ++lap) {
+      const unsigned token = own.warp * kWarpRows + Head::own_token(lap);
+      copy_token<0, kSlices == 1 ? 2 : 0>(p, own, rows.at[lap], token, Head::own_column(lap), stage);
+    }
+    if constexpr (kSlices > 1) {
+#pragma unroll
+      for (unsigned first = 0; first < kTokens * kPackets; first += kThreads) {
+        const unsigned token = (first + threadIdx.x) / kPackets, packet = (first + threadIdx.x) % kPackets;
+        if (token < kTokens)
+          copy_token<1, 2>(p, own, window.row(p, token), token, packet * kPacketSize<T>, stage);
+      }
+    }
+    return rows;
+  }
+
+  static ENCFUSE_DEVICE void normalise(Row& row, float length) {
     constexpr int kVectors = kHeadSize / 8;
     Vector<T> vectors[kVectors];
     float squares = 0.0f;
@@ -93,7 +110,7 @@ struct WindowAttention {
 #pragma unroll
       for (int i = 0; i < 8; ++i) squares = fmaf(vectors[v][i], vectors[v][i], squares);
     }
-    const float factor = Head::to_unit_length(squares);
+    const float factor = length * Head::to_unit_length(squares);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       Vector<T>::of([&](int i) { return vectors[v][i] * factor; }).store_shared(row + 8 * v);
@@ -107,45 +124,65 @@ struct WindowAttention {
     ENCFUSE_DEVICE const T* operator()(int row, int column) const { return rows[row] + column; }
   };
 
+  // They lie in the packet that pads each key.
+  struct Sides : Elements {
+    ENCFUSE_DEVICE const T* operator()(int row, int) const { return this->rows[row] + kChannels; }
+  };
+
+  struct Queries {
+    int seams;
+    Square mask, steps[kChannels / kStepDepth];
+  };
+
   // Takes the keys of `kStepsAtOnce` steps from `kFirstStep` on, and then the rest.
   template <int kFirstStep>
-  static ENCFUSE_DEVICE void attend(const Head& own, const Stage& stage,
-                                    const Square (&queries)[kChannels / kStepDepth], int seams, float scale,
-                                    OnlineSoftmax<false>& softmax, Accumulator<kChannels>& output) {
+  static ENCFUSE_DEVICE void attend(const Head& own, const Stage& stage, const Queries& queries,
+                                    OnlineSoftmax<false>& softmax, Accumulator<kChannels>& output,
+                                    Accumulator<8>& totals) {
     constexpr int kFirstKey = kFirstStep * kStepDepth;
     constexpr int kKeys = least(kStepsAtOnce * kStepDepth, round_up(kTokens, 8) - kFirstKey);
-    Accumulator<kKeys> scores{};
-
+    auto scores = own.template bias<kFirstStep, kKeys>();
+    if (queries.seams) warp_mma::times_transposed(scores, queries.mask, Sides{stage.keys + kFirstKey}, 0);
 #pragma unroll
     for (int step = 0; step < kChannels / kStepDepth; ++step)
-      warp_mma::times_transposed(scores, queries[step], Elements{stage.keys + kFirstKey}, step * kStepDepth);
-    own.template add_bias<kFirstStep>(scores, scale, seams);
+      warp_mma::times_transposed(scores, queries.steps[step], Elements{stage.keys + kFirstKey},
+                                 step * kStepDepth);
 
     float rescale[2];
     softmax.update(scores, rescale);
 #pragma unroll
     for (int i = 0; kFirstStep > 0 && i < kChannels / 2; ++i) output[i] *= rescale[output.half(i)];
+    if constexpr (kFirstStep > 0) totals[0] *= rescale[0], totals[2] *= rescale[1];
 #pragma unroll
     for (int step = 0; step < ceil_div(kKeys, kStepDepth); ++step) {
       const auto weights =
           Square::of([&](int i) { return 8 * step + i < kKeys / 2 ? scores[8 * step + i] : 0.0f; });
       warp_mma::times(output, weights, Elements{stage.values + kFirstKey}, step * kStepDepth);
+      if constexpr (kMultipliesTotals)
+        warp_mma::multiply(totals, 0, weights, Square::of([](int) { return 1.0f; }));
     }
     if constexpr (kFirstStep + kStepsAtOnce < kSteps) {
-      attend<kFirstStep + kStepsAtOnce>(own, stage, queries, seams, scale, softmax, output);
+      attend<kFirstStep + kStepsAtOnce>(own, stage, queries, softmax, output, totals);
     }
   }
 
-  static ENCFUSE_DEVICE void compute(const Head& own, const Window& window, Stage& stage, float scale) {
+  static ENCFUSE_DEVICE void compute(const Head& own, const Head::OwnRows& rows, int seams, Stage& stage,
+                                     float scale) {
     Row* own_rows = stage.queries + own.warp * kWarpRows;
-    Square queries[kChannels / kStepDepth];
+    Queries queries{seams};
+    if (seams) queries.mask = Square::of([&](int i) { return own.mask(seams, i); });
 #pragma unroll
-    for (int step = 0; step < kChannels / kStepDepth; ++step)
-      queries[step] = Square::load(Elements{own_rows}, 0, step * kStepDepth);
+    for (int step = 0; step < kChannels / kStepDepth; ++step) {
+      queries.steps[step] =
+          Square::load(Elements{own_rows}, 0, step * kStepDepth,
+                       [&](const Packet<T>& packet) { return kCosine ? packet : packet.times(scale); });
+    }
     OnlineSoftmax<false> softmax{kLog2E};
     Accumulator<kChannels> output{};
-    attend<0>(own, stage, queries, window.seams, scale, softmax, output);
-    own.store(window, output, softmax, own_rows);
+    Accumulator<8> totals{};
+    attend<0>(own, stage, queries, softmax, output, totals);
+    if constexpr (!kMultipliesTotals) totals[0] = softmax.total(0), totals[2] = softmax.total(1);
+    own.store(rows, output, {totals[0], totals[2]}, own_rows);
   }
 
   static ENCFUSE_DEVICE void run(const Params& p) {
@@ -153,20 +190,24 @@ struct WindowAttention {
     Shared& shared = shared_memory<Shared>();
     int block = blockIdx.x;
     const int head = p.heads.peel(block), warp = warp_index();
-    const Head own{p, shared.biases[warp], shared.sides, head, block % kSlices * kQueries, warp};
+    const Head own{p, shared.biases[warp], head, block % kSlices * kQueries, warp};
     int index = block / kSlices;
 
     // Rows and channels past the window and the head are never loaded, and must not hold NaNs.
     if constexpr (kTokens % kStepDepth || kHeadSize % kStepDepth) {
       for (int i = threadIdx.x; i < sizeof(shared.stages) / 16; i += kThreads)
         reinterpret_cast<uint4*>(shared.stages)[i] = {};
+      __syncthreads();
     }
-    Head::mark(p, shared.sides);
-    __syncthreads();
-    Window window(p, index);
+    for (int key = threadIdx.x; key < kTokens; key += kThreads) {
+      for (Stage& stage : shared.stages) Head::key_side(p, key).store_shared(stage.keys[key] + kChannels);
+    }
+    const Window window(p, index);
+    int seams = window.seams;
+    typename Head::OwnRows rows;
     auto start = [&] {
       wait_for_predecessor();
-      load(p, own, window, shared.stages[0]);
+      rows = load(p, own, window, shared.stages[0]);
     };
     if (!p.bias_is_ready) start();
     own.fetch_bias();
@@ -178,14 +219,18 @@ struct WindowAttention {
       Stage& stage = shared.stages[slot];
       wait_for_async_copies();
       __syncthreads();
-      const Window current = window;
-      if ((index += p.walkers) < p.windows) load(p, own, window = Window(p, index), shared.stages[slot ^ 1]);
+      const auto current_rows = rows;
+      const int current_seams = seams;
+      if ((index += p.walkers) < p.windows) {
+        const Window next(p, index);
+        rows = load(p, own, next, shared.stages[slot ^ 1]), seams = next.seams;
+      }
       if constexpr (kCosine) {
         for (int i = threadIdx.x; i < kQueries + kTokens; i += kThreads)
-          normalise(i < kQueries ? stage.queries[i] : stage.keys[i - kQueries]);
+          normalise(i < kQueries ? stage.queries[i] : stage.keys[i - kQueries], i < kQueries ? scale : 1.0f);
         __syncthreads();
       }
-      compute(own, current, stage, scale);
+      compute(own, current_rows, current_seams, stage, scale);
     }
   }
 };

@@ -36,7 +36,7 @@ struct WindowAttentionParams {
   BiasSource bias;
   const void* gathered_bias;  // what GatherBias made of it; null where a block is to gather its own
   const void* head_scales;    // [head]; may be null
-  int token_bytes[3];
+  unsigned token_bytes[3];
   Divisor heads, windows_across, windows_down;
   int height, width, shift_down, shift_across, windows, walkers;
   int bias_is_ready;  // no kernel still in flight writes the table or the index
@@ -58,7 +58,6 @@ struct WindowHead {
   struct alignas(16) WarpBias {
     Vector<T> steps[kSteps][kWarpSize];  // as the accumulators hold it
   };
-  using Sides = uint8_t[kSteps * kStepDepth];
 
   // The last windows of a shifted image hold tokens from both of its edges, which must not see each other.
   // A token's side has one bit for each axis.
@@ -89,13 +88,27 @@ struct WindowHead {
 
   static ENCFUSE_DEVICE float to_unit_length(float squares) { return rsqrtf(fmaxf(squares, 1e-24f)); }
 
-  static ENCFUSE_DEVICE void mark(const Params& p, Sides& sides) {
-    for (int i = threadIdx.x; i < sizeof(Sides); i += blockDim.x) sides[i] = side(p, i);
+  // The mask is one more step of the scores' product. Of a key's four words, the one for its side is 1.
+  static ENCFUSE_DEVICE Packet<T> key_side(const Params& p, int key) {
+    constexpr int kStep = kPacketSize<T> / 4;
+    return Packet<T>::of([&](int i) { return float(i == kStep * side(p, key)); });
+  }
+
+  // A warp moves its own 16 tokens in laps of a packet a lane.
+  static constexpr int kLaps = ceil_div(kWarpRows * kPackets, kWarpSize);
+  static constexpr int kNoToken = -2;
+  struct OwnRows {
+    int at[kLaps];  // as `Window::row`, or `kNoToken`
+  };
+  static ENCFUSE_DEVICE unsigned own_token(int lap) {
+    return (lap * kWarpSize + threadIdx.x % kWarpSize) / kPackets;
+  }
+  static ENCFUSE_DEVICE unsigned own_column(int lap) {
+    return (lap * kWarpSize + threadIdx.x % kWarpSize) % kPackets * kPacketSize<T>;
   }
 
   const Params& p;
   WarpBias& own_bias;
-  const Sides& sides;
   int head, first_query, warp;
 
   // Of the scores.
@@ -125,50 +138,66 @@ struct WindowHead {
     if (!is_valid) __trap();
   }
 
-  // Turns the products with the keys from step `kFirstStep` on into scores.
+  ENCFUSE_DEVICE OwnRows rows(const Window& window) const {
+    OwnRows rows;
+#pragma unroll
+    for (int lap = 0; lap < kLaps; ++lap) {
+      const unsigned token = first_query + warp * kWarpRows + own_token(lap);
+      const bool is_whole = kTokens % kQueries == 0 && kWarpRows * kPackets % kWarpSize == 0;
+      rows.at[lap] =
+          is_whole || (own_token(lap) < kWarpRows && token < kTokens) ? window.row(p, token) : kNoToken;
+    }
+    return rows;
+  }
+
+  // For the keys from step `kFirstStep` on. Their products start from this, so the queries carry the scale.
   template <int kFirstStep, int kKeys>
-  ENCFUSE_DEVICE void add_bias(Accumulator<kKeys>& scores, float scale, int seams) const {
-    constexpr int kFirstKey = kFirstStep * kStepDepth;
+  ENCFUSE_DEVICE Accumulator<kKeys> bias() const {
+    Accumulator<kKeys> scores;
 #pragma unroll
     for (int first = 0; first < kKeys / 2; first += 8) {
       const auto bias = Vector<T>::load(&own_bias.steps[kFirstStep + first / 8][lane_index()]);
 #pragma unroll
-      for (int i = first; i < least(first + 8, kKeys / 2); ++i)
-        scores[i] = fmaf(scores[i], scale, bias[i - first]);
+      for (int i = first; i < least(first + 8, kKeys / 2); ++i) scores[i] = bias[i - first];
     }
-    if (seams) {
-      const int query = first_query + warp * kWarpRows;
-      const int query_sides[] = {side(p, query + scores.row(0)) * 0x101,
-                                 side(p, query + scores.row(2)) * 0x101};
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        const int two_keys = reinterpret_cast<const uint16_t&>(sides[kFirstKey + scores.column(i & ~1)]);
-        if ((two_keys ^ query_sides[scores.half(i)]) & seams << i % 2 * 8) scores[i] += p.mask_value;
-      }
-    }
+    return scores;
+  }
+
+  // Element `i` of what the queries multiply the keys' sides by.
+  ENCFUSE_DEVICE float mask(int seams, int i) const {
+    if (i != 0 && i != 2) return 0.0f;
+    const int query = first_query + warp * kWarpRows + Accumulator<kStepDepth>::row(i);
+    return (side(p, query) ^ lane_index() % 4) & seams ? p.mask_value : 0.0f;
   }
 
   // The result goes through 16 rows of the warp's own, to leave as whole vectors.
-  ENCFUSE_DEVICE void store(const Window& window, const Accumulator<kChannels>& output,
-                            const OnlineSoftmax<false>& softmax, Row* own_rows) const {
-    const float factors[] = {__fdividef(1.0f, softmax.total(0)), __fdividef(1.0f, softmax.total(1))};
+  ENCFUSE_DEVICE void store(const OwnRows& rows, const Accumulator<kChannels>& output,
+                            const float (&totals)[2], Row* staging) const {
+    const float factors[] = {fast_reciprocal(totals[0]), fast_reciprocal(totals[1])};
+    auto result = [&](int i) { return output[i] * factors[output.half(i)]; };
     __syncwarp();
+    if constexpr (sizeof(T) == 2 && kHeadSize == kChannels) {
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 2; i += 2) {
-      const float factor = factors[output.half(i)];
-      const auto pair = Vector<T, 2>::of([&](int next) { return output[i + next] * factor; });
-      pair.store_shared(own_rows[output.row(i)] + output.column(i));
+      for (int step = 0; step < kChannels / kStepDepth; ++step) {
+        Fragment::of<T>([&](int i) {
+          return result(8 * step + i);
+        }).store_rows(staging[lane_index() % 16] + step * kStepDepth + lane_index() / 16 * 8);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 2; i += 2) {
+        Vector<T, 2>::of([&](int next) {
+          return result(i + next);
+        }).store_shared(staging[output.row(i)] + output.column(i));
+      }
     }
     __syncwarp();
 #pragma unroll
-    for (int first = 0; first < kWarpRows * kPackets; first += kWarpSize) {
-      const unsigned own = (first + lane_index()) / kPackets,
-                     column = (first + lane_index()) % kPackets * kPacketSize<T>;
-      const int token = first_query + warp * kWarpRows + own, row = window.row(p, token);
-      if (own < kWarpRows && token < kTokens && row >= 0) {
-        Packet<T>::load(own_rows[own] + column)
-            .store(static_cast<T*>(p.output) + (int64_t{row} * p.heads.value + head) * kHeadSize + column);
-      }
+    for (int lap = 0; lap < kLaps; ++lap) {
+      if (rows.at[lap] < 0) continue;
+      const unsigned width = p.heads.value * kHeadSize, column = head * kHeadSize + own_column(lap);
+      Packet<T>::load(staging[own_token(lap)] + own_column(lap))
+          .store(static_cast<T*>(p.output) + (uint64_t{unsigned(rows.at[lap])} * width + column));
     }
   }
 };

@@ -33,7 +33,7 @@ struct WindowSelfAttention {
   };
   struct alignas(1024) Shared {
     KeysAndValues panels[kWarpgroups][2];  // one for this head, and one through which its result leaves
-    Head::Sides sides;
+    uint8_t sides[kWarpgroupRows * kPanelRowBytes];
 
     ENCFUSE_DEVICE OfHead& head(int index) { return reinterpret_cast<OfHead*>(this + 1)[index]; }
   };
@@ -117,10 +117,12 @@ struct WindowSelfAttention {
     for (int i = 0; i < 2 * kPart; ++i) sums[i] *= factors[i / kPart][Sums::half(i)];
   }
 
-  static ENCFUSE_DEVICE void attend(const Head& own, const Window& window, Sums sums, float scale,
-                                    KeysAndValues& panel, KeysAndValues& spare) {
+  static ENCFUSE_DEVICE void attend(const Head& own, const Head::OwnRows& rows, int seams, Sums sums,
+                                    float scale, Panel sides, KeysAndValues& panel, KeysAndValues& spare) {
     constexpr int kKeys = round_up(Head::kTokens, 8), kHeadSteps = kHeadSize / kStepDepth;
     if constexpr (kCosine) normalise_queries_and_keys(sums);
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 2; ++i) sums[i] *= scale;
     auto rounded = [&](int product, int step) {
       return Fragment::of<T>([&](int i) { return sums[product * kHeadSize / 2 + 8 * step + i]; });
     };
@@ -133,16 +135,17 @@ struct WindowSelfAttention {
       if (step < kHeadSteps) queries[step] = rounded(0, step), queries[step].pin();
     }
     fence_async_proxy();
+    auto scores = own.template bias<0, kKeys>();
+    Fragment mask = Fragment::of<T>([&](int i) { return own.mask(seams, i); });
+    scores.pin(), mask.pin();
     cutlass::arch::NamedBarrier::sync(4 * kWarpSize, threadIdx.x / (4 * kWarpSize));
 
-    Accumulator<kKeys> scores;
     wgmma::begin();
 #pragma unroll
     for (int step = 0; step < kHeadSteps; ++step)
-      wgmma::times_transposed<T>(scores, queries[step], Panel::at(panel).at_step(kHeadSteps + step),
-                                 step > 0);
+      wgmma::times_transposed<T>(scores, queries[step], Panel::at(panel).at_step(kHeadSteps + step));
+    wgmma::times_transposed<T>(scores, mask, sides);
     wgmma::finish(scores);
-    own.template add_bias<0>(scores, scale, window.seams);
     OnlineSoftmax<false> softmax{kLog2E};
     float unused[2];
     softmax.update(scores, unused);
@@ -159,7 +162,8 @@ struct WindowSelfAttention {
     for (int step = 0; step < Head::kSteps; ++step)
       wgmma::times<T, kHeadSize>(output, weights[step], panel, step * kStepDepth);
     wgmma::finish(output);
-    own.store(window, output, softmax, reinterpret_cast<Head::Row*>(spare[0] + own.warp * kStagingBytes));
+    own.store(rows, output, {softmax.total(0), softmax.total(1)},
+              reinterpret_cast<Head::Row*>(spare[0] + own.warp * kStagingBytes));
     __syncwarp();
   }
 
@@ -169,13 +173,12 @@ struct WindowSelfAttention {
     const int warpgroup = warp_index() / 4, warp = warp_index() % 4;
     int index = blockIdx.x * p.heads_in_block;
     const int first_head = p.heads.peel(index);
-    auto head_at = [&](int i) {
-      return Head{p, shared.head(i).score_biases[warp], shared.sides, first_head + i, 0, warp};
-    };
+    auto head_at = [&](int i) { return Head{p, shared.head(i).score_biases[warp], first_head + i, 0, warp}; };
     // Windows go round the blocks before they go round the warpgroups, so that few still spread out.
     index += warpgroup * p.walkers;
 
-    Head::mark(p, shared.sides);
+    if (const int key = threadIdx.x / 2; key < kWarpgroupRows)
+      Head::key_side(p, key).store_shared(shared.sides + swizzled(key, threadIdx.x % 2));
     if (!p.weights_are_ready) wait_for_predecessor();
     load_weights(p, shared, first_head);
     if (!p.bias_is_ready) wait_for_predecessor();
@@ -195,11 +198,13 @@ struct WindowSelfAttention {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
         fragments[step] = tokens.fragment(step), fragments[step].pin();
-      const Window current = window;
+      const auto rows = head_at(0).rows(window);
+      const int seams = window.seams;
       auto finish = [&](int i, const Sums& sums) {
         auto& panels = shared.panels[warpgroup];
         slot ^= 1;
-        attend(head_at(i), current, sums, shared.head(i).scale, panels[slot], panels[slot ^ 1]);
+        attend(head_at(i), rows, seams, sums, shared.head(i).scale, Panel::at(shared.sides), panels[slot],
+               panels[slot ^ 1]);
       };
       const int last = p.heads_in_block - 1;
 #pragma unroll 1

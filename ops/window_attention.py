@@ -63,22 +63,27 @@ class _Plan(NamedTuple):
 
 
 @functools.cache
-def _plan(dtype: torch.dtype, operand: Operand, head_size: int, window: int, cosine: bool) -> _Plan:
+def _plan(operand: Operand, head_size: int, window: int, cosine: bool) -> _Plan:
     """Cut a window's queries into the fewest slices whose bias fits on chip beside two stages."""
     steps = ceil_div(window**2, WARP_ROWS)
-    row_bytes = dtype.itemsize * round_up(head_size, 16) + 16
+    row_bytes = operand.element_bytes * round_up(head_size, 16) + 16
     for slices in range(ceil_div(steps, _MOST_WARPS), min(steps, 64) + 1):
         warps = ceil_div(steps, slices)
         stage_bytes = (warps + 2 * steps) * WARP_ROWS * row_bytes
-        shared_bytes = 2 * stage_bytes + warps * steps * dtype.itemsize * WARP_ROWS**2 + steps * WARP_ROWS
+        shared_bytes = 2 * stage_bytes + warps * steps * operand.element_bytes * WARP_ROWS**2
         if shared_bytes <= driver.MAX_SHARED_BYTES:
             blocks = min(
-                driver.blocks_that_fit(shared_bytes), _WARPS_PER_MULTIPROCESSOR[dtype.itemsize] // warps
+                driver.blocks_that_fit(shared_bytes),
+                _WARPS_PER_MULTIPROCESSOR[operand.element_bytes] // warps,
             )
             type_name = instance("WindowAttention", operand, head_size, window, warps, blocks, cosine)
             return _Plan(
                 Kernel("window_attention.cuh", type_name, Params),
-                Kernel("window_attention.cuh", instance("GatherBias", dtype, window), _GatherParams),
+                Kernel(
+                    "window_attention.cuh",
+                    instance("GatherBias", instance("Stored", operand), window),
+                    _GatherParams,
+                ),
                 steps,
                 warps,
                 ceil_div(steps, warps),
@@ -153,9 +158,7 @@ class WindowAttention(Op[Tensor]):
         checks.operand("head_scales", self.head_scales, (heads,), self.query)
 
     def _plan(self) -> _Plan:
-        return _plan(
-            self.query.dtype, Operand.of(self.query.dtype), self._head_size(), self.window, self.cosine
-        )
+        return _plan(Operand.of(self.query.dtype), self._head_size(), self.window, self.cosine)
 
     def check_kernel(self) -> None:
         checks.kernel_dtype("query", self.query.dtype)
@@ -246,7 +249,7 @@ class WindowAttention(Op[Tensor]):
             walkers=walkers,
             bias_is_ready=gathered is None and is_ready,
             scale=self._scale(),
-            mask_value=self.mask_value,
+            mask_value=max(self.mask_value, torch.finfo(table.dtype).min / 2),  # it is multiplied by zeros
             **more_fields,
         )
         driver.launch(kernel, params, outputs.device, *grid)

@@ -18,6 +18,7 @@ _HEAD_SIZE = 32
 MAX_WIDTH = 256  # wider rows are no quicker fused
 WINDOWS = (7, 8)  # those that fill a warpgroup
 _WARPGROUP_BYTES = 2 * 64 * PANEL_ROW_BYTES
+_SIDE_BYTES = 64 * PANEL_ROW_BYTES
 _BIAS_BYTES = 64 * 64 * 2 + 1024  # a head's: of its scores, and of its projections
 
 
@@ -46,7 +47,7 @@ def _plans(width: int, heads: int, windows: int, multiprocessors: int) -> Iterat
         3 * _HEAD_SIZE * round_up(2 * width, PANEL_ROW_BYTES) + _BIAS_BYTES,
     )
     for count in range(1, heads + 1):
-        shared_bytes = 1024 + warpgroups * _WARPGROUP_BYTES + count * head_bytes
+        shared_bytes = _SIDE_BYTES + warpgroups * _WARPGROUP_BYTES + count * head_bytes
         if heads % count == 0 and shared_bytes <= driver.MAX_SHARED_BYTES:
             walkers = min(max(multiprocessors * count // heads, 1), windows)
             time = ceil_div(windows, walkers * warpgroups) * (count + width / 192) + count / 2
