@@ -201,35 +201,16 @@ struct Linear {
     }
   }
 
-  // For the loops that work on their sums after every stage, or more often.
-  template <class Issue>
-  static ENCFUSE_DEVICE void multiply_part(const Params& p, Shared& shared, Cursor& cursor, int warpgroup_row,
-                                           StagePart part, Accumulator<kTeamColumns>& sums, Issue issue) {
-    using Order = Turns<Tiles::kTeamWarpgroups == 2>;
-    const int warpgroup = warpgroup_row / kWarpgroupRows;
-    Handoff& handoff = shared.handoffs[cursor.slot];
-    Order::pass(warpgroup, warpgroup == 1 && part.starts_tile);
-    if (part.starts_stage) handoff.wait_until_full(cursor);
-    Order::take(warpgroup);
-    wgmma::begin();
-    issue(Panel::at(shared.stage(p, cursor.slot)));
-    wgmma::commit();
-    Order::pass(warpgroup, warpgroup == 0 || !part.ends_tile);
-    if (part.ends_stage) cursor.advance();
-    wgmma::wait();
-    sums.pin();
-    if (part.ends_stage) handoff.template release<kClusterSize>();
-  }
-
   // Multiplies in this team's turn at the tensor cores, and waits for the sums.
+  template <class Multiply>
   static ENCFUSE_DEVICE void take_turn(const Params& p, Shared& shared, Cursor& cursor, int index, int team,
-                                       int panels, int warpgroup_row, Sums& sums) {
+                                       int panels, Sums& sums, Multiply multiply) {
     using Order = Turns<Tiles::kTeams == 2>;
     if (Tiles::kTeams == 2 && index > 0) {
       cursor.advance(panels);  // the other team's; depth is never split between two teams
       Order::take(team);
     }
-    const int last_slot = multiply(p, shared, cursor, panels, warpgroup_row, sums);
+    const int last_slot = multiply();
     if constexpr (Tiles::kTeams == 2) Order::pass(team, has_tile(p, index + 1));
     wgmma::wait();
     pin(sums);
@@ -258,6 +239,7 @@ struct Linear {
       let_successor_start();
       if constexpr (!kInPieces) epilogue.start();
 
+      auto multiply_plainly = [&] { return multiply(p, shared, cursor, t.panels, warpgroup_row, sums); };
       if constexpr (kIsFp32) {
         Fp32Loop<Linear, Tiles>::multiply(p, shared, cursor, t, warp, epilogue, sums);
       } else if constexpr (kIsFp8<Operand>) {
@@ -266,14 +248,15 @@ struct Linear {
 #pragma unroll
         for (auto& slab : sums) slab = {};
         if constexpr (kScaleBlock<Operand>) {
-          scales.multiply(p, shared, cursor, warpgroup_row, sums[0]);
+          take_turn(p, shared, cursor, index, team, t.panels, sums,
+                    [&] { return scales.multiply(p, shared, cursor, sums); });
         } else {
-          take_turn(p, shared, cursor, index, team, t.panels, warpgroup_row, sums);
+          take_turn(p, shared, cursor, index, team, t.panels, sums, multiply_plainly);
         }
         // Without a branch, ptxas defers these products, and spills the scales that they wait with.
         if (p.rows > 0) scales.unscale(sums);
       } else {
-        take_turn(p, shared, cursor, index, team, t.panels, warpgroup_row, sums);
+        take_turn(p, shared, cursor, index, team, t.panels, sums, multiply_plainly);
       }
       if constexpr (kInPieces) epilogue.start();  // there were no registers for it before
       if (kInPieces && has_tile(p, index + 1)) {

@@ -47,11 +47,6 @@ struct LinearTile {
   int row, column, product, split, first_panel, panels;
 };
 
-// The products that a warpgroup issues before it next works on its sums.
-struct StagePart {
-  bool starts_tile, ends_tile, starts_stage = true, ends_stage = true;
-};
-
 // What an epilogue asks of the loads, unless it says otherwise.
 struct PlainEpilogue {
   static constexpr int kWeightsInTile = 1;  // side by side

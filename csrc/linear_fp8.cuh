@@ -61,12 +61,11 @@ class Fp8Scales {
     if constexpr (kBlock) look_ahead(p, 1);
   }
 
-  // The main loop for a scale at each block. The sums are kept in units of the current one.
-  ENCFUSE_DEVICE void multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor,
-                               int warpgroup_row, Slab& sums) {
-    static_assert(Tiles::kSlabs == 1 && Tiles::kTeams == 1);
+  // The main loop for a scale at each block. The sums are kept in units of the current one, and each of the
+  // two slabs moves to the next while the other multiplies. Returns the last slot, which it has not released.
+  ENCFUSE_DEVICE int multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor, Sums& sums) {
+    static_assert(Tiles::kSlabs == 2 && Tiles::kTeamWarpgroups == 1);
     constexpr int kStageBlocks = kPanelColumns<e4m3> / kBlock, kSteps = kPanelSteps / kStageBlocks;
-    const int blocks = kStageBlocks * p.panels;
     // A scale far below its row's largest is raised, which changes nothing and keeps the sums finite.
     float least_scale = 0x1p-126f;
     auto move_to = [&](float next) {
@@ -77,30 +76,65 @@ class Fp8Scales {
       return ratio;
     };
     move_to(scale);
-#pragma unroll 1
-    for (int first = 0; first < blocks; first += kBlocksAhead) {
-      float upcoming[kBlocksAhead];
+    float ratio = 1.0f;
+    int slot = -1;
+    Panel stage;
+
+    // A warpgroup can queue only one product, so the other slab's work goes between this one's.
+    auto multiply_slab = [&](int slab, int part) {
+      auto step = [&](int number) {
+        wgmma::times_transposed<e4m3>(sums[slab],
+                                      stage.down(slab * kWarpgroupRows).at_step(part * kSteps + number),
+                                      stage.down(p.tile_rows).at_step(part * kSteps + number));
+      };
+      Slab& other = sums[1 - slab];
+      sums[slab].pin();
+      wgmma::begin();
+      step(0);
+      step(1);
+      wgmma::commit();
+      const float upper = of_row(ratio, 1 - slab, 0);
+      wgmma::wait<1>();
+      other.pin();
 #pragma unroll
-      for (int i = 0; i < kBlocksAhead; ++i) upcoming[i] = ahead[i];
-      look_ahead(p, first + 1 + kBlocksAhead);
+      for (int half = 0; half < 2; ++half) {
+        const float factor = half ? of_row(ratio, 1 - slab, 1) : upper;
 #pragma unroll
-      for (int i = 0; i < kBlocksAhead; ++i) {
-        const int part = i % kStageBlocks;
-        if (part == 0 && first + i >= blocks) break;
-        const float ratio = move_to(upcoming[i]), ratios[] = {of_row(ratio, 0, 0), of_row(ratio, 0, 1)};
-        sums.pin();
-        const StagePart at{first + i == 0, first + i + 1 == blocks, part == 0, part + 1 == kStageBlocks};
-        Linear::multiply_part(p, shared, cursor, warpgroup_row, at, sums, [&](Panel stage) {
-#pragma unroll
-          for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-            wgmma::times_transposed<e4m3>(sums, stage.down(warpgroup_row).at_step(step),
-                                          stage.down(p.tile_rows).at_step(step));
-          }
-        });
-#pragma unroll
-        for (int k = 0; k < Slab::kSize; ++k) sums[k] *= ratios[Slab::half(k)];
+        for (int i = 2 * half; i < Slab::kSize; i += 4) other[i] *= factor, other[i + 1] *= factor;
+        if constexpr (kSteps > 2) other.pin(), wgmma::begin(), step(2 + half), wgmma::commit();
       }
-    }
+    };
+
+    // ptxas would serialise all products if one were still running at a loop's end, so the loops are
+    // unrolled.
+    int first = 0;
+    auto multiply_in_runs_of = [&]<int kCount>() {
+#pragma unroll 1
+      for (; first + kCount <= kStageBlocks * p.panels; first += kCount) {
+        float upcoming[kCount];
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) upcoming[i] = ahead[i];
+        look_ahead(p, first + 1 + kCount);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const int part = i % kStageBlocks, previous = slot;
+          if (part == 0) {
+            shared.handoffs[slot = cursor.slot].wait_until_full(cursor);
+            stage = Panel::at(shared.stage(p, slot));
+            cursor.advance();
+          }
+          multiply_slab(0, part);
+          if (part == 0 && previous >= 0) shared.handoffs[previous].template release<Tiles::kClusterSize>();
+          ratio = move_to(upcoming[i]);
+          multiply_slab(1, part);
+        }
+        wgmma::wait();
+        sums[1].pin();
+      }
+    };
+    multiply_in_runs_of.template operator()<kBlocksAhead>();
+    multiply_in_runs_of.template operator()<kStageBlocks>();
+    return slot;
   }
 
   // Turns the products of the values into those of the operands, plus the bias.

@@ -54,9 +54,7 @@ FEW_ROWS = (
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
 IN_PIECES = tuple(Tiling(rows, 64, 1, 1, 1, 2, depth_teams=2) for rows in (32, 40, 48))
 
-SCALED_BY_ROW = MANY_ROWS[1:3]
-# With a scale for each block of a row, two warpgroups must be at work on the same stage.
-SCALED_BY_BLOCK = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (128, 192, 256))
+IN_FP8 = MANY_ROWS[1:3]
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
 
@@ -190,7 +188,7 @@ def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.quantises:
         return (QUANTISING[shape.weights_in_tile - 1],)
     if shape.operand is Operand.E4M3:
-        return SCALED_BY_BLOCK if shape.scale_block else SCALED_BY_ROW
+        return IN_FP8
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
     tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + SOME_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if tiling.columns % (16 * shape.weights_in_tile) == 0)

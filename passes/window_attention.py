@@ -76,17 +76,17 @@ def _match_operand(node: Node, shape: tuple[int, ...], is_transposed: bool = Fal
     if not (linear := match_op(probe.node, Linear)) or bool((probe.index < 0).any()):
         return None
     columns, depth = shape_of(linear["weight"])
-    offsets = (probe.index % columns - head * shape[3] - channel).unique()
+    offsets = probe.index % columns - head * shape[3] - channel
     depths = (torch.arange(len(head), device="cpu") + token) % depth
     source = Probe(linear["input"], probe.index // columns * depth + depths)
     size = math.isqrt(shape[2])
-    for image, height, width in image_behind(source) if len(offsets) == 1 else ():
+    for image, height, width in image_behind(source) if offsets.min() == offsets.max() else ():
         windows = Windows(hint(height), hint(width), size, _shift_in(source.node, size))
         rows = _rows_in_image(windows, window, token)
         fits = shape_of(image.node)[0] * windows.count == shape[0] and shape_of(image.node)[-1] == depth
         if fits and image.is_at((rows * depth + depths).where(rows != PADDING, PADDING)):
             fixed = Windows(int(height), int(width), size, windows.shift)
-            return _Operand(probe.node, int(offsets), image.node, fixed, bool(unit))
+            return _Operand(probe.node, int(offsets[0]), image.node, fixed, bool(unit))
     return None
 
 

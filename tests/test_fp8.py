@@ -78,12 +78,8 @@ def test_kernel_rounds_exactly_as_the_reference(dtype):
 
 
 @gpu
-@pytest.mark.parametrize(
-    ("make", "tiling"),
-    [(in_fp8, x) for x in tiles.SCALED_BY_ROW]
-    + [(make, x) for make in (in_fp8_blocks, in_fp8_heads) for x in tiles.SCALED_BY_BLOCK],
-    ids=lambda x: getattr(x, "__name__", str(x)),
-)
+@pytest.mark.parametrize("make", [in_fp8, in_fp8_blocks, in_fp8_heads])
+@pytest.mark.parametrize("tiling", tiles.IN_FP8, ids=str)
 def test_every_tiling(make, tiling, nan_filled, monkeypatch):
     monkeypatch.setattr(tiles, "choose", lambda shape, count, _: tiles.plan_with(tiling, shape, 1, count))
     recording.forget()
