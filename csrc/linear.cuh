@@ -284,7 +284,12 @@ struct Linear {
           if (cute::elect_one_sync()) load(p, shared);
           __syncwarp();
         },
-        [&](int warp) { compute(p, shared, warp); });
+        [&](int warp) { compute(p, shared, warp); },
+        [&](int warp) {
+          if constexpr (sizeof(T) == 2)
+            p.later_casts.cast_on_the_side<f32, T>(blockIdx.x * Block::kSpareWarps + warp,
+                                                   gridDim.x * Block::kSpareWarps);
+        });
     // A block must outlive its neighbours' arrivals at its barriers, which a relaxed sync would not await.
     if constexpr (kClusterSize > 1) cute::cluster_sync();
   }

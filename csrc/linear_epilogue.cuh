@@ -3,7 +3,7 @@
 
 #include "activation.cuh"
 #include "bounds.cuh"
-#include "dependent_launch.cuh"
+#include "cast.cuh"
 #include "halve.cuh"
 #include "head_output.cuh"
 #include "pipeline.cuh"
@@ -20,6 +20,7 @@ struct LinearParams {
   const void* residual;
   const void* gain;  // for each column
   Prefetch later_weights[4];
+  Casts<8> later_casts;  // from fp32, for a block that has warps to spare
   int rows, columns, panels;
   Divisor column_tiles, products, splits;
   int tile_rows, tiles, panels_per_split, stages, prefetch_steps;

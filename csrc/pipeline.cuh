@@ -165,12 +165,18 @@ struct Roles {
       kMovesRegisters ? (kRegistersAtLaunch * (kWarpgroups + 1) - kLoaderRegisters) / kWarpgroups / 8 * 8
                       : kRegistersAtLaunch;
 
-  template <class Load, class Compute>
-  static ENCFUSE_DEVICE void run(Load load, Compute compute) {
+  static constexpr int kSpareWarps = kThreads / kWarpSize - kComputeWarps - 1;
+
+  template <class Load, class Compute, class Spare = Unchanged>
+  static ENCFUSE_DEVICE void run(Load load, Compute compute, Spare spare = {}) {
     const int warp = warp_index();
     if (warp >= kComputeWarps) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-      if (warp == kComputeWarps) load();
+      if (warp == kComputeWarps) {
+        load();
+      } else if constexpr (kSpareWarps > 0) {
+        spare(warp - kComputeWarps - 1);
+      }
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kComputeRegisters>();
       compute(warp);

@@ -1,29 +1,22 @@
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from encfuse.ops import checks, driver
-from encfuse.ops.kernel import Int, Kernel, Long, Pointer, instance, parameters
+from encfuse.ops import checks, driver, lookahead
+from encfuse.ops.casting import FEW_TENSORS, MANY_TENSORS, Casting, allocate_copies, casts_struct
+from encfuse.ops.kernel import Kernel, instance
 from encfuse.ops.layout import ceil_div, dense
 from encfuse.ops.op import Op, register
 
-_PER_LAUNCH = 128
-_ELEMENTS_PER_BLOCK = 256 * 16
-_Params = parameters(
-    sources=Pointer * _PER_LAUNCH,
-    destinations=Pointer * _PER_LAUNCH,
-    sizes=Long * _PER_LAUNCH,
-    first_blocks=Int * _PER_LAUNCH,
-)
+_CHUNKS_PER_BLOCK = 8
 
 
 @functools.cache
-def _specialise(source: torch.dtype, destination: torch.dtype) -> Kernel:
-    return Kernel("cast.cuh", instance("Cast", source, destination), _Params)
+def _specialise(source: torch.dtype, destination: torch.dtype, tensors: int) -> Kernel:
+    return Kernel("cast.cuh", instance("Cast", source, destination, tensors), casts_struct(tensors))
 
 
 @dataclass
@@ -46,31 +39,33 @@ class Cast(Op[list[Tensor]]):
         checks.kernel_dtype("dtype", self.dtype)
 
     def allocate(self) -> list[Tensor]:
-        return [input.new_empty(input.shape, dtype=self.dtype) for input in self.inputs]
+        begun = lookahead.cast_begun(self.inputs, self.dtype)
+        return begun.outputs if begun else allocate_copies(self.inputs, self.dtype)
 
     def reference(self) -> list[Tensor]:
         return [
             input.to(self.dtype, copy=True, memory_format=torch.contiguous_format) for input in self.inputs
         ]
 
+    def _tensors_per_launch(self) -> int:
+        """A launch with few parameters is a microsecond quicker."""
+        return FEW_TENSORS if len(self.inputs) <= FEW_TENSORS else MANY_TENSORS
+
+    def _kernel(self) -> Kernel:
+        return _specialise(self.inputs[0].dtype, self.dtype, self._tensors_per_launch())
+
     def kernels(self) -> set[Kernel]:
-        return {_specialise(self.inputs[0].dtype, self.dtype)}
+        return {self._kernel()}
 
     def launch(self, outputs: list[Tensor]) -> None:
-        pairs = [
-            (dense(input), output)
-            for input, output in zip(self.inputs, outputs, strict=True)
-            if input.numel()
-        ]
-        # Last tensors first, so that L2 is left with those that are needed first.
-        for first in range(0, len(pairs), _PER_LAUNCH):
-            sources, destinations = zip(*pairs[::-1][first : first + _PER_LAUNCH], strict=True)
-            sizes = tuple(map(Tensor.numel, sources))
-            ends = list(itertools.accumulate(ceil_div(size, _ELEMENTS_PER_BLOCK) for size in sizes))
-            first_blocks = (0, *ends, *ends[-1:] * _PER_LAUNCH)[:_PER_LAUNCH]
-            addresses = (tuple(map(Tensor.data_ptr, tensors)) for tensors in (sources, destinations))
-            kernel = _specialise(sources[0].dtype, self.dtype)
-            driver.launch(kernel, _Params(*addresses, sizes, first_blocks), outputs[0].device, ends[-1])
+        casting = lookahead.arrive_at_cast(self.inputs, self.dtype) or Casting(
+            [dense(x) for x in self.inputs], outputs
+        )
+        while not casting.is_done():
+            params = casting.take(self._tensors_per_launch())
+            driver.launch(
+                self._kernel(), params, outputs[0].device, ceil_div(params.chunks, _CHUNKS_PER_BLOCK)
+            )
 
 
 cast = register(Cast)

@@ -77,10 +77,17 @@ class OnDevice:
     """Makes a device current for the driver, also in a thread that has never used CUDA."""
 
     def __init__(self, device_index: int) -> None:
-        self._context = context(device_index)
+        self._index, self._context = device_index, context(device_index)
 
-    def is_current(self) -> bool:
-        return bool(cu.cuCtxGetCurrent()[1] == self._context)
+    def start(self, launches: Sequence["Launch"]) -> None:
+        """On PyTorch's current stream."""
+        if cu.cuCtxGetCurrent()[1] == self._context:
+            stream = current_stream(self._index)
+            for launch in launches:
+                launch.start(stream)
+        else:
+            with self:
+                self.start(launches)
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self._context)

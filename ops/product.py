@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from encfuse.ops import checks, driver, fp8, halve, lookahead, rows, tiles
+from encfuse.ops.casting import FEW_TENSORS, casts_struct
 from encfuse.ops.kernel import (
     Bounds,
     Divisor,
@@ -30,6 +31,7 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
+_CYCLES_PER_CAST_CHUNK = 2000
 _ADDING = ("add", "gain_add")
 # Up to these depths, below these numbers of rows, cuBLAS can be twice as exact as the tensor cores.
 _PLAIN_DEPTHS = ((64, 120), (4096, 56), (checks.MAX_ROWS + 1, 32))
@@ -57,6 +59,7 @@ _Params = parameters(
     residual=Pointer,
     gain=Pointer,
     later_weights=_Prefetch * lookahead.MAX_SPANS,
+    later_casts=casts_struct(FEW_TENSORS),
     rows=Int,
     columns=Int,
     panels=Int,
@@ -277,6 +280,14 @@ class Product:
             )
         return needed
 
+    def _later_casts(self, plan: tiles.Plan, dtype: torch.dtype) -> Any:
+        """As much of a later cast as the loader's three neighbours can do before the product ends."""
+        has_time = plan.tiling.has_spare_warps() and dtype.itemsize == 2 and self.live_rows is None
+        if not has_time or not (casting := lookahead.next_cast(dtype)):
+            return ()
+        cycles = tiles.cycles(plan, self.shape, driver.multiprocessors(self.device))
+        return casting.take(FEW_TENSORS, 3 * plan.blocks * int(cycles / _CYCLES_PER_CAST_CHUNK))
+
     def launch(
         self,
         inputs: Sequence[Tensor],
@@ -328,6 +339,7 @@ class Product:
                 (start, size, round_up(ceil_div(size, plan.blocks * plan.prefetch_steps()), 128))
                 for start, size in lookahead.spans_after(weights)
             ),
+            later_casts=self._later_casts(plan, weights[0].dtype),
             rows=shape.rows,
             columns=shape.columns,
             panels=plan.panels,

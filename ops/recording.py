@@ -1,16 +1,16 @@
 """Repeat a direct call's launches on other memory.
 
 Checking a call, choosing its tiles and filling in its parameters takes far longer than launching it. All of
-that depends only on shapes, so it is done once, and later calls change just the addresses.
+that depends only on shapes, so it is done once, and later calls change just the addresses. Loops over
+the arguments would still take as long as the launch, so each call gets two straight-line functions.
 """
 
 import ctypes
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver as cu
@@ -23,26 +23,59 @@ from encfuse.ops.kernel import Pointer, TensorMap
 from encfuse.ops.layout import VECTOR_BYTES, round_up
 
 _KINDS_KEPT = 256
-_CALLS_KEPT_OF_A_KIND = 8
+_CALLS_KEPT_OF_A_KIND = 16
 _MAP_ALIGNMENT = 64
 _SCRATCH_ALIGNMENT = 512  # as the allocator's
-_SEQUENCES = (list, tuple)
-_precision = torch._C._get_fp32_precision_getter
+
+Matcher = Callable[[Sequence[Any]], Sequence[Tensor] | None]
+Repeater = Callable[..., Any]
 
 
-def _skeleton(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
-    """The arguments without their tensors, which are collected."""
-    skeleton: list[Any] = []
-    for argument in arguments:
+class _Source:
+    """Writes a function. Values reach it by name, and never as text."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+
+    def name(self, value: Any) -> str:
+        self._values[name := f"_{len(self._values)}"] = value
+        return name
+
+    def function(self, parameters: str, lines: Iterable[str]) -> Any:
+        exec("\n ".join([f"def function({parameters}):", *lines]), self._values)
+        return self._values.pop("function")
+
+
+def _listed(prefix: str, count: int) -> str:
+    return "".join(f"{prefix}{index}, " for index in range(count))
+
+
+def _matcher(arguments: Sequence[Any]) -> Matcher:
+    """Returns the tensors of any call that differs from this one only in their addresses."""
+    tensors, scalars, source = list[Tensor](), list[Any](), _Source()
+
+    def pattern(argument: Any) -> str:
         if argument is None:
-            pass
-        elif isinstance(argument, Tensor):
-            tensors.append(argument)
-            argument = Tensor
-        elif isinstance(argument, _SEQUENCES):
-            argument = _skeleton(argument, tensors)
-        skeleton.append(argument)
-    return tuple(skeleton)
+            return "None"
+        if isinstance(argument, list | tuple):
+            return f"[{', '.join(map(pattern, argument))}]"
+        prefix, seen = ("t", tensors) if isinstance(argument, Tensor) else ("s", scalars)
+        seen.append(argument)
+        return f"{prefix}{len(seen) - 1}"
+
+    structure, own = pattern(arguments), _listed("t", len(tensors))
+    # This checks layouts, and the dispatch keys of the tensors and of the thread.
+    fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    conditions = [
+        f"{source.name(fits)}({own})",
+        f"({_listed('s', len(scalars))}) in {source.name({tuple(scalars)})}",
+    ]
+    if any(x.dtype == torch.float32 for x in tensors):
+        precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+        conditions.append(f"{source.name(precision)}() == {source.name(precision())}")
+    lines = ["match arguments:", f" case {structure} if {' and '.join(conditions)}: return {own}"]
+    matcher: Matcher = source.function("arguments", lines)
+    return matcher
 
 
 @functools.cache
@@ -57,15 +90,6 @@ def _address_fields(kind: Any) -> list[tuple[int, bool]]:
     return [
         (start + offset, is_map) for start, member in members for offset, is_map in _address_fields(member)
     ]
-
-
-def _setter(place: int, is_map: bool, shift: int) -> Callable[[int], Any]:
-    """Takes the address of an allocation, and writes that of the place `shift` bytes into it."""
-    if is_map:
-        tensor_map = cu.CUtensorMap(_ptr=place)
-        return lambda address: driver.call(cu.cuTensorMapReplaceAddress, tensor_map, address + shift)
-    pointer = Pointer.from_address(place)
-    return lambda address: setattr(pointer, "value", address + shift)
 
 
 def _aligned_copy(params: ctypes.Structure) -> ctypes.Structure:
@@ -87,118 +111,117 @@ def _locate(address: int, memory: list[tuple[Tensor, int, int]]) -> tuple[int, i
     return places.pop()
 
 
-class Recording:
-    """A call's memory is its inputs, its outputs, and one allocation for all of its scratch."""
+class _Address(NamedTuple):
+    """A place in a launch's parameters, which holds the address `shift` bytes into an allocation."""
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Any, journal: driver.Journal) -> None:
-        """Raises KeyError if a launch used undeclared memory, such as a copy of an input."""
-        self._structure = None if isinstance(outputs, Tensor) else type(outputs)
-        made = list(outputs) if self._structure else [outputs]
-        self._output_count, self._device = len(made), inputs[0].get_device()
-        self._layouts = [(tuple(x.shape), x.stride(), x.dtype, self._device) for x in made]
-        memory = [(x, index, 0) for index, x in enumerate([*inputs, *made])]
-        scratch_index, scratch_bytes = len(inputs) + len(made), 0
-        self._setters: list[list[Callable[[int], Any]]] = [[] for _ in range(scratch_index + 1)]
-        self._launches: list[driver.Launch] = []
-        for step in journal.steps:
-            if isinstance(step, Tensor):
-                memory.append((step, scratch_index, scratch_bytes))
-                scratch_bytes += round_up(step.nbytes, _SCRATCH_ALIGNMENT)
-                continue
-            step.use(params := _aligned_copy(step.params))
-            self._launches.append(step)
-            for offset, is_map in _address_fields(type(params)):
-                if address := Pointer.from_buffer(params, offset).value:
-                    lead = journal.leads.get(bytes(TensorMap.from_buffer(params, offset)), 0) if is_map else 0
-                    index, shift = _locate(address + lead, memory)
-                    setter = _setter(ctypes.addressof(params) + offset, is_map, shift - lead)
-                    self._setters[index].append(setter)
-        if scratch_bytes:
-            self._layouts.append(((scratch_bytes,), (1,), torch.uint8, self._device))
-        self._addresses = [-1] * (len(inputs) + len(self._layouts))
-        self._on_device = driver.OnDevice(self._device)
-        self._lock = threading.Lock()
+    place: int
+    is_map: bool
+    allocation: int
+    shift: int
 
-    def _move_to(self, addresses: list[int]) -> None:
-        for index, address in enumerate(addresses):
-            if address != self._addresses[index]:
-                for setter in self._setters[index]:
-                    setter(address)
-                self._addresses[index] = address
 
-    def _start(self, addresses: list[int], stream: int) -> None:
-        with self._lock:
-            if addresses != self._addresses:
-                self._move_to(addresses)
-            for launch in self._launches:
-                launch.start(stream)
+def _find_addresses(tensors: list[Tensor], journal: driver.Journal) -> tuple[list[_Address], int]:
+    """And the bytes of one more allocation, after the tensors', for all of the scratch.
 
-    def run(self, addresses: list[int]) -> Any:
-        made = list(itertools.starmap(driver.empty, self._layouts))
-        addresses += map(Tensor.data_ptr, made)
-        stream = driver.current_stream(self._device)
-        if self._on_device.is_current():
-            self._start(addresses, stream)
+    Raises KeyError if a launch used undeclared memory, such as a copy of an input.
+    """
+    memory, scratch_bytes, found = [(x, index, 0) for index, x in enumerate(tensors)], 0, []
+    for step in journal.steps:
+        if isinstance(step, Tensor):
+            memory.append((step, len(tensors), scratch_bytes))
+            scratch_bytes += round_up(step.nbytes, _SCRATCH_ALIGNMENT)
+            continue
+        step.use(params := _aligned_copy(step.params))
+        for offset, is_map in _address_fields(type(params)):
+            if address := Pointer.from_buffer(params, offset).value:
+                lead = journal.leads.get(bytes(TensorMap.from_buffer(params, offset)), 0) if is_map else 0
+                allocation, shift = _locate(address + lead, memory)
+                found.append(_Address(ctypes.addressof(params) + offset, is_map, allocation, shift - lead))
+    return found, scratch_bytes
+
+
+def _repeater(inputs: list[Tensor], outputs: Any, journal: driver.Journal) -> Repeater:
+    """Takes the tensors of another call, and returns its outputs, or None if one of them is not aligned."""
+    made, device = [outputs] if isinstance(outputs, Tensor) else list(outputs), inputs[0].get_device()
+    addresses, scratch_bytes = _find_addresses([*inputs, *made], journal)
+    layouts = [(tuple(x.shape), x.stride(), x.dtype, device) for x in made]
+    layouts += [((scratch_bytes,), (1,), torch.uint8, device)] if scratch_bytes else []
+    source = _Source()
+
+    lines = [f"a{index} = t{index}.data_ptr()" for index in range(len(inputs))]
+    lines.append(
+        f"if ({' | '.join(f'a{index}' for index in range(len(inputs)))}) % {VECTOR_BYTES}: return None"
+    )
+    for index, layout in enumerate(layouts, len(inputs)):
+        lines.append(
+            f"t{index} = {source.name(driver.empty)}(*{source.name(layout)}); a{index} = t{index}.data_ptr()"
+        )
+    lines.append(f"with {source.name(threading.Lock())}:")
+    for place, is_map, allocation, shift in addresses:
+        pointer, address = source.name(Pointer.from_address(place)), f"a{allocation} + {shift}"
+        if is_map:  # its first word is its address
+            replace = functools.partial(driver.call, cu.cuTensorMapReplaceAddress, cu.CUtensorMap(_ptr=place))
+            lines.append(f" if {pointer}.value != {address}: {source.name(replace)}({address})")
         else:
-            with self._on_device:
-                self._start(addresses, stream)
-        return self._structure(made[: self._output_count]) if self._structure else made[0]
+            lines.append(f" {pointer}.value = {address}")
+    launches = [step for step in journal.steps if isinstance(step, driver.Launch)]
+    lines.append(f" {source.name(driver.OnDevice(device).start)}({source.name(launches)})")
+    results = ", ".join(f"t{len(inputs) + index}" for index in range(len(made)))
+    lines.append(f"return [{results}]" if isinstance(outputs, list) else f"return {results}")
+    repeater: Repeater = source.function(_listed("t", len(inputs)), lines)
+    return repeater
 
 
-# By all but the tensors' layouts, which one C++ call then checks. None marks a call that cannot be recorded.
-_recordings: dict[Any, list[tuple[Callable[..., bool], Recording | None]]] = {}
+# By op and first shape. A call that cannot be recorded has no repeater.
+_recordings: dict[Any, list[tuple[Matcher, Repeater | None]]] = {}
 forget = _recordings.clear
 
 
-def _kind(op: Any, arguments: Iterable[Any], tensors: list[Tensor]) -> Any:
-    return op, _skeleton(arguments, tensors), tensors[0].shape, _precision("cuda", "matmul")
+def _kind(op: Any, first: Any) -> Any:
+    return op, getattr(first[0] if isinstance(first, list) and first else first, "shape", None)
 
 
-def _aligned_addresses(tensors: list[Tensor]) -> list[int] | None:
-    addresses = list(map(Tensor.data_ptr, tensors))
-    return None if math.gcd(*addresses) % VECTOR_BYTES else addresses
+def _find(op: Any, arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Repeater | None]:
+    """Without tensors if the call is a new one."""
+    for matcher, repeater in _recordings.get(_kind(op, arguments[0]), ()):
+        if tensors := matcher(arguments):
+            return tensors, repeater
+    return (), None
 
 
-def repeat(op: Any, arguments: Iterable[Any]) -> Any:
-    """The outputs, if the dispatcher has brought just such a call to `call` before. Otherwise None.
-
-    A recording's check includes the tensors' dispatch keys and the thread's.
-    """
+def repeat(op: Any, arguments: Sequence[Any]) -> Any:
+    """The outputs, if the dispatcher has brought just such a call to `call` before. Otherwise None."""
     if lookahead.is_active() or torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled():
         return None
-    tensors: list[Tensor] = []
     try:
-        known = _recordings.get(_kind(op, arguments, tensors), ())
-    except (IndexError, TypeError):  # the dispatcher will say what is wrong
+        tensors, repeater = _find(op, arguments)
+    except TypeError:  # a scalar that cannot be hashed; the dispatcher will say so
         return None
-    if has_torch_function(tensors) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+    if not repeater or has_torch_function(tensors):
         return None
-    for fits, recording in known:
-        if recording and fits(*tensors) and (addresses := _aligned_addresses(tensors)):
-            return recording.run(addresses)
-    return None
+    return None if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) else repeater(*tensors)
 
 
 def call(launch: Callable[[Any, Sequence[Any]], Any], op: Any, arguments: Sequence[Any]) -> Any:
     """`launch(op, arguments)`, which must start work on the device only through `driver.launch`."""
-    tensors: list[Tensor] = []
-    known = _recordings.get(kind := _kind(op, arguments, tensors), [])
-    if not (addresses := _aligned_addresses(tensors)):
-        return launch(op, arguments)
-    for fits, recording in known:
-        if fits(*tensors):
-            return recording.run(addresses) if recording else launch(op, arguments)
-    if len(set(addresses)) < len(addresses):  # a parameter could stand for either of two inputs
+    tensors, repeater = _find(op, arguments)
+    if tensors:
+        repeated = repeater and repeater(*tensors)
+        return launch(op, arguments) if repeated is None else repeated
+    inputs = list(op(*arguments).tensors())
+    addresses = set(map(Tensor.data_ptr, inputs))
+    # With two inputs at one address, a parameter could stand for either.
+    if len(addresses) < len(inputs) or math.gcd(*addresses) % VECTOR_BYTES:
         return launch(op, arguments)
 
     with driver.keeping_journal() as journal:
         outputs = launch(op, arguments)
     try:
-        recording = Recording(tensors, outputs, journal) if journal.steps else None
+        repeater = _repeater(inputs, outputs, journal) if journal.steps else None
     except KeyError:
-        recording = None
+        repeater = None
     if len(_recordings) >= _KINDS_KEPT:
         forget()
-    fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    _recordings[kind] = [(fits, recording), *known][:_CALLS_KEPT_OF_A_KIND]
+    kind = _kind(op, arguments[0])
+    _recordings[kind] = [(_matcher(arguments), repeater), *_recordings.get(kind, ())][:_CALLS_KEPT_OF_A_KIND]
     return outputs

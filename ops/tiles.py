@@ -34,6 +34,10 @@ class Tiling:
     blocks_per_sm: int
     depth_teams: int = 1
 
+    def has_spare_warps(self) -> bool:
+        """As `Roles` in csrc/pipeline.cuh pads the loader to a warpgroup."""
+        return self.blocks_per_sm == 1 and self.teams * self.team_warpgroups > 1
+
 
 MANY_ROWS = (
     Tiling(128, 96, 1, 2, 1, 1),

@@ -24,6 +24,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._pytree import tree_map_only
 
 import encfuse
+from encfuse.ops.casting import Casting, allocate_copies
 from encfuse.testing import assert_same_answer, gemma_patches
 
 FP32 = {"dtype": torch.float32}
@@ -169,3 +170,37 @@ def test_same_answer(name, dtype, launched):
         check(compiled(model), model, **inputs)
     assert any("Attention" in kernel.name for kernel in launched)
     assert any("Cast" in kernel.name for kernel in launched) == (dtype is not None)
+
+
+@pytest.mark.parametrize("most_chunks", [1, 7, 10**6])
+def test_parts_of_a_cast_cover_it_once(most_chunks):
+    inputs = [torch.randn(size) for size in (0, 5, 512, 20_000, 513, *range(1, 12))]
+    casting = Casting(inputs, allocate_copies(inputs, torch.float16))
+    pairs = []
+    while not casting.is_done():
+        part = casting.take(8, most_chunks)
+        assert 0 < part.chunks == sum(-(-size // 512) for size in part.sizes) <= most_chunks
+        for source, destination, size in zip(part.sources, part.destinations, part.sizes, strict=True):
+            pairs += [(source + 4 * i, destination + 2 * i) for i in range(size)]
+    wanted = zip(inputs, casting.outputs, strict=True)
+    assert sorted(pairs) == sorted(
+        (x.data_ptr() + 4 * i, y.data_ptr() + 2 * i) for x, y in wanted for i in range(len(x))
+    )
+
+
+@gpu
+@pytest.mark.parametrize("rows", [2056, 20_000])
+def test_products_of_a_replay_cast_the_next_weights(rows, launched, monkeypatch):
+    monkeypatch.setattr(encfuse.passes.autocast, "_ELEMENTS_CAST_AT_ONCE", 1)
+    layers = (nn.Linear(*sizes) for sizes in [(1000, 4000), (4000, 1032), (1032, 4000), (4000, 264)])
+    model, x = prepare(nn.Sequential(*layers), "cuda", torch.float32), torch.randn(rows, 1000, device="cuda")
+    fast = compiled(model)
+    with torch.autocast("cuda", torch.float16):
+        direct = fast(x)
+        casts = sum("Cast" in kernel.name for kernel in launched)
+        fast(x)  # launches once more, and captures
+        assert sum("Cast" in kernel.name for kernel in launched) < 3 * casts
+        assert torch.equal(fast(x), direct)
+        for parameter in model.parameters():
+            parameter.data.neg_()
+        check(fast, model, x)
