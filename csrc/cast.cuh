@@ -30,13 +30,17 @@ struct Casts {
 
     ENCFUSE_DEVICE void cast() const {
       if (left >= kChunkSize) {
-        Vector<From, 4> values[kLaps];
+        // Loaded as a stream, so that L2 keeps the copies and not their sources.
+        using Four = std::conditional_t<sizeof(From) == 4, uint4, uint2>;
+        Four values[kLaps];
 #pragma unroll
         for (int lap = 0; lap < kLaps; ++lap)
-          values[lap] = Vector<From, 4>::load(source + lap * kLapSize + 4 * lane_index());
+          values[lap] = __ldcs(reinterpret_cast<const Four*>(source + lap * kLapSize) + lane_index());
 #pragma unroll
         for (int lap = 0; lap < kLaps; ++lap)
-          values[lap].template to<To>().store(destination + lap * kLapSize + 4 * lane_index());
+          Vector<From, 4>::load(values + lap)
+              .template to<To>()
+              .store(destination + lap * kLapSize + 4 * lane_index());
       } else {
 #pragma unroll 4
         for (int i = lane_index(); i < int(left); i += kWarpSize) destination[i] = To(float(source[i]));

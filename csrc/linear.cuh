@@ -201,6 +201,27 @@ struct Linear {
     }
   }
 
+  // For the loops that work on their sums after every stage.
+  template <class Issue>
+  static ENCFUSE_DEVICE void multiply_stage(const Params& p, Shared& shared, Cursor& cursor,
+                                            int warpgroup_row, int panel, int panels,
+                                            Accumulator<kTeamColumns>& sums, Issue issue) {
+    using Order = Turns<Tiles::kTeamWarpgroups == 2>;
+    const int warpgroup = warpgroup_row / kWarpgroupRows;
+    Handoff& handoff = shared.handoffs[cursor.slot];
+    Order::pass(warpgroup, warpgroup == 1 && panel == 0);
+    handoff.wait_until_full(cursor);
+    Order::take(warpgroup);
+    wgmma::begin();
+    issue(Panel::at(shared.stage(p, cursor.slot)));
+    wgmma::commit();
+    Order::pass(warpgroup, warpgroup == 0 || panel + 1 < panels);
+    cursor.advance();
+    wgmma::wait();
+    sums.pin();
+    handoff.template release<kClusterSize>();
+  }
+
   // Multiplies in this team's turn at the tensor cores, and waits for the sums.
   template <class Multiply>
   static ENCFUSE_DEVICE void take_turn(const Params& p, Shared& shared, Cursor& cursor, int index, int team,
@@ -247,9 +268,11 @@ struct Linear {
                                                                            shared.staging(p, warp));
 #pragma unroll
         for (auto& slab : sums) slab = {};
-        if constexpr (kScaleBlock<Operand>) {
+        if constexpr (kScaleBlock<Operand> && Tiles::kSlabs == 1) {
+          scales.multiply_one_slab(p, shared, cursor, warpgroup_row, sums[0]);
+        } else if constexpr (kScaleBlock<Operand>) {
           take_turn(p, shared, cursor, index, team, t.panels, sums,
-                    [&] { return scales.multiply(p, shared, cursor, sums); });
+                    [&] { return scales.multiply_two_slabs(p, shared, cursor, sums); });
         } else {
           take_turn(p, shared, cursor, index, team, t.panels, sums, multiply_plainly);
         }

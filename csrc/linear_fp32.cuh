@@ -133,24 +133,12 @@ struct Fp32Loop {
   // `fresh` ends as the last stage's sums.
   static ENCFUSE_DEVICE void add_halves(const Params& p, Shared& shared, Cursor& cursor, int panels,
                                         int warpgroup_row, Slab& totals, Slab& fresh) {
-    using Order = Turns<Tiles::kTeamWarpgroups == 2>;
-    const int warpgroup = warpgroup_row / kWarpgroupRows;
     int panel = 0;
 #pragma unroll 1
     do {
-      Handoff& handoff = shared.handoffs[cursor.slot];
-      const Panel stage = Panel::at(shared.stage(p, cursor.slot));
-      Order::pass(warpgroup, warpgroup == 1 && panel == 0);
-      handoff.wait_until_full(cursor);
-      Order::take(warpgroup);
-      wgmma::begin();
-      multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
-      wgmma::commit();
-      Order::pass(warpgroup, warpgroup == 0 || panel + 1 < panels);
-      cursor.advance();
-      wgmma::wait();
-      fresh.pin();
-      handoff.template release<Tiles::kClusterSize>();
+      Linear::multiply_stage(p, shared, cursor, warpgroup_row, panel, panels, fresh, [&](Panel stage) {
+        multiply_halves(fresh, stage.down(warpgroup_row), p.tile_rows, stage.down(2 * p.tile_rows));
+      });
       totals += fresh;
     } while (++panel < panels);
   }

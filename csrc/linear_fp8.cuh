@@ -22,7 +22,10 @@ class Fp8Scales {
 
   Columns& columns;
   const float* own_scales;  // four lanes share four rows, and each looks after one
-  float scale, ahead[kBlocksAhead];
+  float scale, least_scale = 0x1p-126f;
+  struct Ahead {
+    float scales[kBlocksAhead];
+  } ahead;
 
   static ENCFUSE_DEVICE float of_row(float own, int slab, int half) {
     return __shfl_sync(kAllLanes, own, lane_index() & ~3 | 2 * slab + half);
@@ -40,9 +43,19 @@ class Fp8Scales {
     }
   }
 
-  ENCFUSE_DEVICE void look_ahead(const LinearParams& p, int first) {
+  ENCFUSE_DEVICE Ahead look_ahead(const LinearParams& p, int first) const {
+    Ahead next;
 #pragma unroll
-    for (int i = 0; i < kBlocksAhead; ++i) ahead[i] = own_scales[min(first + i, p.scale_blocks - 1)];
+    for (int i = 0; i < kBlocksAhead; ++i) next.scales[i] = own_scales[min(first + i, p.scale_blocks - 1)];
+    return next;
+  }
+
+  // The sums are kept in units of the current block's scale. Returns the factor that takes them to the next.
+  // A scale far below its row's largest is raised, which changes nothing and keeps the sums finite.
+  ENCFUSE_DEVICE float move_to(float next) {
+    if (fabsf(next) < least_scale) next = least_scale;
+    least_scale = fmaxf(least_scale, 0x1p-40f * fabsf(next));
+    return __fdividef(std::exchange(scale, next), next);
   }
 
  public:
@@ -58,29 +71,48 @@ class Fp8Scales {
     const int row = Epilogue::input_row(p, t.row + warp_row + slab * kWarpgroupRows + Slab::row(2 * half));
     own_scales = p.input_scales + int64_t{row} * (kBlock ? p.scale_blocks : 1);
     scale = own_scales[0];
-    if constexpr (kBlock) look_ahead(p, 1);
+    if constexpr (kBlock) ahead = look_ahead(p, 1);
   }
 
-  // The main loop for a scale at each block. The sums are kept in units of the current one, and each of the
-  // two slabs moves to the next while the other multiplies. Returns the last slot, which it has not released.
-  ENCFUSE_DEVICE int multiply(const LinearParams& p, Linear::Shared& shared, Cursor& cursor, Sums& sums) {
-    static_assert(Tiles::kSlabs == 2 && Tiles::kTeamWarpgroups == 1);
+  // The main loops for a scale at each block. Here a warpgroup rescales while its neighbour multiplies.
+  ENCFUSE_DEVICE void multiply_one_slab(const LinearParams& p, Linear::Shared& shared, Cursor& cursor,
+                                        int warpgroup_row, Slab& sums) {
+    static_assert(kBlock == kPanelColumns<e4m3> && Tiles::kTeams == 1);
+    move_to(scale);
+#pragma unroll 1
+    for (int first = 0; first < p.panels; first += kBlocksAhead) {
+      const Ahead upcoming = std::exchange(ahead, look_ahead(p, first + 1 + kBlocksAhead));
+#pragma unroll
+      for (int i = 0; i < kBlocksAhead; ++i) {
+        if (first + i >= p.panels) break;
+        const float ratio = move_to(upcoming.scales[i]),
+                    ratios[] = {of_row(ratio, 0, 0), of_row(ratio, 0, 1)};
+        sums.pin();
+        Linear::multiply_stage(p, shared, cursor, warpgroup_row, first + i, p.panels, sums, [&](Panel stage) {
+#pragma unroll
+          for (int step = 0; step < kPanelSteps; ++step) {
+            wgmma::times_transposed<e4m3>(sums, stage.down(warpgroup_row).at_step(step),
+                                          stage.down(p.tile_rows).at_step(step));
+          }
+        });
+#pragma unroll
+        for (int k = 0; k < Slab::kSize; ++k) sums[k] *= ratios[Slab::half(k)];
+      }
+    }
+  }
+
+  // Here one slab is rescaled while the other multiplies. That is slower, but leaves a second team free for
+  // the epilogue. Returns the last slot, which it has not released.
+  ENCFUSE_DEVICE int multiply_two_slabs(const LinearParams& p, Linear::Shared& shared, Cursor& cursor,
+                                        Sums& sums) {
+    static_assert(Tiles::kTeamWarpgroups == 1);
     constexpr int kStageBlocks = kPanelColumns<e4m3> / kBlock, kSteps = kPanelSteps / kStageBlocks;
-    // A scale far below its row's largest is raised, which changes nothing and keeps the sums finite.
-    float least_scale = 0x1p-126f;
-    auto move_to = [&](float next) {
-      if (fabsf(next) < least_scale) next = least_scale;
-      least_scale = fmaxf(least_scale, 0x1p-40f * fabsf(next));
-      const float ratio = __fdividef(scale, next);
-      scale = next;
-      return ratio;
-    };
     move_to(scale);
     float ratio = 1.0f;
     int slot = -1;
     Panel stage;
 
-    // A warpgroup can queue only one product, so the other slab's work goes between this one's.
+    // The other slab's products end behind this one's first two.
     auto multiply_slab = [&](int slab, int part) {
       auto step = [&](int number) {
         wgmma::times_transposed<e4m3>(sums[slab],
@@ -111,10 +143,7 @@ class Fp8Scales {
     auto multiply_in_runs_of = [&]<int kCount>() {
 #pragma unroll 1
       for (; first + kCount <= kStageBlocks * p.panels; first += kCount) {
-        float upcoming[kCount];
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) upcoming[i] = ahead[i];
-        look_ahead(p, first + 1 + kCount);
+        const Ahead upcoming = std::exchange(ahead, look_ahead(p, first + 1 + kCount));
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           const int part = i % kStageBlocks, previous = slot;
@@ -125,7 +154,7 @@ class Fp8Scales {
           }
           multiply_slab(0, part);
           if (part == 0 && previous >= 0) shared.handoffs[previous].template release<Tiles::kClusterSize>();
-          ratio = move_to(upcoming[i]);
+          ratio = move_to(upcoming.scales[i]);
           multiply_slab(1, part);
         }
         wgmma::wait();

@@ -79,15 +79,9 @@ class OnDevice:
     def __init__(self, device_index: int) -> None:
         self._index, self._context = device_index, context(device_index)
 
-    def start(self, launches: Sequence["Launch"]) -> None:
-        """On PyTorch's current stream."""
-        if cu.cuCtxGetCurrent()[1] == self._context:
-            stream = current_stream(self._index)
-            for launch in launches:
-                launch.start(stream)
-        else:
-            with self:
-                self.start(launches)
+    def is_current(self) -> bool:
+        """For PyTorch too."""
+        return bool(cu.cuCtxGetCurrent()[1] == self._context and torch._C._cuda_getDevice() == self._index)
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self._context)
@@ -148,6 +142,7 @@ class Launch:
         self.kernel = kernel
         self._function, threads = load(kernel, device_index)
         self._sizes = blocks, threads, shared_bytes
+        self._stream, self._config = -1, None
         self._argument = ctypes.c_void_p()
         self._arguments = ctypes.addressof(self._argument)
         self.use(params)
@@ -156,8 +151,9 @@ class Launch:
         self.params, self._argument.value = params, ctypes.addressof(params)
 
     def start(self, stream: int) -> None:
-        config = _configuration(self._sizes, stream)
-        if status := cu.cuLaunchKernelEx(config, self._function, self._arguments, 0)[0]:
+        if stream != self._stream:  # quicker than the cache, for a launch that is repeated
+            self._stream, self._config = stream, _configuration(self._sizes, stream)
+        if status := cu.cuLaunchKernelEx(self._config, self._function, self._arguments, 0)[0]:
             raise DriverError(f"launching {self.kernel.name} failed: {status.name}")
 
 

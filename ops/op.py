@@ -128,8 +128,9 @@ def _ahead_of(dispatcher: Callable[..., Any], op: type[Op[Any]]) -> Callable[...
     """The dispatcher takes longer over a long schema than a recording takes to launch."""
     names, defaults = tuple(inspect.signature(op).parameters), op.defaults
 
-    @functools.wraps(dispatcher)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return dispatcher(*args, **kwargs)
         rest = defaults[len(args) :]
         if kwargs:
             unused = dict(kwargs)
@@ -147,9 +148,7 @@ def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     op.name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.__name__).lower()
     op.defaults = tuple(parameter.default for parameter in inspect.signature(op).parameters.values())
 
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return op.overload(*args, **kwargs)  # type: ignore[no-any-return]
-
+    wrapper = _ahead_of(lambda *args, **kwargs: op.overload(*args, **kwargs), op)
     returns = inspect.signature(op.reference).return_annotation
     vars(wrapper)["__signature__"] = inspect.signature(op).replace(return_annotation=returns)
     wrapper.__name__ = wrapper.__qualname__ = op.name
@@ -160,7 +159,7 @@ def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     packet = getattr(torch.ops.encfuse, op.name)
     op.overload = packet.default
     for entry in (packet, op.overload):
-        entry._op = _ahead_of(entry._op, op)
+        entry._op = functools.wraps(entry._op)(_ahead_of(entry._op, op))
     _LIBRARY.impl(op.name, functools.partial(_on_any_device, op), "CompositeExplicitAutograd")
     _LIBRARY.impl(op.name, functools.partial(_on_cuda, op), "CUDA")
     _LIBRARY.impl(op.name, functools.partial(_with_autograd, op), "Autograd", with_keyset=True)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function
 
 from encfuse.ops import driver, lookahead
@@ -43,27 +43,28 @@ class _Source:
 
     def function(self, parameters: str, lines: Iterable[str]) -> Any:
         exec("\n ".join([f"def function({parameters}):", *lines]), self._values)
-        return self._values.pop("function")
+        return self._values["function"]
 
 
 def _listed(prefix: str, count: int) -> str:
     return "".join(f"{prefix}{index}, " for index in range(count))
 
 
+def _pattern(argument: Any, tensors: list[Tensor], scalars: list[Any]) -> str:
+    """For a `match` statement. What it captures is collected."""
+    if argument is None:
+        return "None"
+    if isinstance(argument, list | tuple):
+        return f"[{', '.join(_pattern(item, tensors, scalars) for item in argument)}]"
+    prefix, seen = ("t", tensors) if isinstance(argument, Tensor) else ("s", scalars)
+    seen.append(argument)
+    return f"{prefix}{len(seen) - 1}"
+
+
 def _matcher(arguments: Sequence[Any]) -> Matcher:
     """Returns the tensors of any call that differs from this one only in their addresses."""
     tensors, scalars, source = list[Tensor](), list[Any](), _Source()
-
-    def pattern(argument: Any) -> str:
-        if argument is None:
-            return "None"
-        if isinstance(argument, list | tuple):
-            return f"[{', '.join(map(pattern, argument))}]"
-        prefix, seen = ("t", tensors) if isinstance(argument, Tensor) else ("s", scalars)
-        seen.append(argument)
-        return f"{prefix}{len(seen) - 1}"
-
-    structure, own = pattern(arguments), _listed("t", len(tensors))
+    structure, own = _pattern(arguments, tensors, scalars), _listed("t", len(tensors))
     # This checks layouts, and the dispatch keys of the tensors and of the thread.
     fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     conditions = [
@@ -144,18 +145,20 @@ def _repeater(inputs: list[Tensor], outputs: Any, journal: driver.Journal) -> Re
     """Takes the tensors of another call, and returns its outputs, or None if one of them is not aligned."""
     made, device = [outputs] if isinstance(outputs, Tensor) else list(outputs), inputs[0].get_device()
     addresses, scratch_bytes = _find_addresses([*inputs, *made], journal)
-    layouts = [(tuple(x.shape), x.stride(), x.dtype, device) for x in made]
-    layouts += [((scratch_bytes,), (1,), torch.uint8, device)] if scratch_bytes else []
-    source = _Source()
+    layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in made]
+    layouts += [((scratch_bytes,), (1,), torch.uint8)] if scratch_bytes else []
+    source, on_device, own = _Source(), driver.OnDevice(device), _listed("t", len(inputs))
 
-    lines = [f"a{index} = t{index}.data_ptr()" for index in range(len(inputs))]
-    lines.append(
-        f"if ({' | '.join(f'a{index}' for index in range(len(inputs)))}) % {VECTOR_BYTES}: return None"
-    )
+    lines = [
+        f"if not {source.name(on_device.is_current)}():",
+        f" with {source.name(torch.cuda.device)}({device}), {source.name(on_device)}: return function({own})",
+        *(f"a{index} = t{index}.data_ptr()" for index in range(len(inputs))),
+        f"if ({' | '.join(f'a{index}' for index in range(len(inputs)))}) % {VECTOR_BYTES}: return None",
+    ]
     for index, layout in enumerate(layouts, len(inputs)):
-        lines.append(
-            f"t{index} = {source.name(driver.empty)}(*{source.name(layout)}); a{index} = t{index}.data_ptr()"
-        )
+        lines.append(f"t{index} = {source.name(_empty_strided_cuda)}({', '.join(map(source.name, layout))})")
+        lines.append(f"a{index} = t{index}.data_ptr()")
+    lines.append(f"stream = {source.name(torch._C._cuda_getCurrentRawStream)}({device})")
     lines.append(f"with {source.name(threading.Lock())}:")
     for place, is_map, allocation, shift in addresses:
         pointer, address = source.name(Pointer.from_address(place)), f"a{allocation} + {shift}"
@@ -164,11 +167,10 @@ def _repeater(inputs: list[Tensor], outputs: Any, journal: driver.Journal) -> Re
             lines.append(f" if {pointer}.value != {address}: {source.name(replace)}({address})")
         else:
             lines.append(f" {pointer}.value = {address}")
-    launches = [step for step in journal.steps if isinstance(step, driver.Launch)]
-    lines.append(f" {source.name(driver.OnDevice(device).start)}({source.name(launches)})")
+    lines += [f" {source.name(x)}.start(stream)" for x in journal.steps if isinstance(x, driver.Launch)]
     results = ", ".join(f"t{len(inputs) + index}" for index in range(len(made)))
     lines.append(f"return [{results}]" if isinstance(outputs, list) else f"return {results}")
-    repeater: Repeater = source.function(_listed("t", len(inputs)), lines)
+    repeater: Repeater = source.function(own, lines)
     return repeater
 
 
@@ -177,24 +179,22 @@ _recordings: dict[Any, list[tuple[Matcher, Repeater | None]]] = {}
 forget = _recordings.clear
 
 
-def _kind(op: Any, first: Any) -> Any:
-    return op, getattr(first[0] if isinstance(first, list) and first else first, "shape", None)
-
-
-def _find(op: Any, arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Repeater | None]:
-    """Without tensors if the call is a new one."""
-    for matcher, repeater in _recordings.get(_kind(op, arguments[0]), ()):
+def _find(op: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Tensor], Repeater | None]:
+    """The call's kind; and if it is known, its tensors and its repeater."""
+    first = arguments[0]
+    kind = op, getattr(first[0] if type(first) is list and first else first, "shape", None)
+    for matcher, repeater in _recordings.get(kind, ()):
         if tensors := matcher(arguments):
-            return tensors, repeater
-    return (), None
+            return kind, tensors, repeater
+    return kind, (), None
 
 
 def repeat(op: Any, arguments: Sequence[Any]) -> Any:
     """The outputs, if the dispatcher has brought just such a call to `call` before. Otherwise None."""
-    if lookahead.is_active() or torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled():
+    if lookahead.is_active() or torch._C._autograd._profiler_enabled():
         return None
     try:
-        tensors, repeater = _find(op, arguments)
+        _, tensors, repeater = _find(op, arguments)
     except TypeError:  # a scalar that cannot be hashed; the dispatcher will say so
         return None
     if not repeater or has_torch_function(tensors):
@@ -204,7 +204,7 @@ def repeat(op: Any, arguments: Sequence[Any]) -> Any:
 
 def call(launch: Callable[[Any, Sequence[Any]], Any], op: Any, arguments: Sequence[Any]) -> Any:
     """`launch(op, arguments)`, which must start work on the device only through `driver.launch`."""
-    tensors, repeater = _find(op, arguments)
+    kind, tensors, repeater = _find(op, arguments)
     if tensors:
         repeated = repeater and repeater(*tensors)
         return launch(op, arguments) if repeated is None else repeated
@@ -222,6 +222,5 @@ def call(launch: Callable[[Any, Sequence[Any]], Any], op: Any, arguments: Sequen
         repeater = None
     if len(_recordings) >= _KINDS_KEPT:
         forget()
-    kind = _kind(op, arguments[0])
     _recordings[kind] = [(_matcher(arguments), repeater), *_recordings.get(kind, ())][:_CALLS_KEPT_OF_A_KIND]
     return outputs

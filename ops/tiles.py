@@ -19,6 +19,7 @@ _FEW_ROWS_SHARED_BYTES = 190 * 1024  # leaves room for the blocks of a row kerne
 LAUNCH_CYCLES = 3000.0  # what one more dependent kernel costs
 _HALVING_CYCLES = 0.005  # for each element of an fp32 operand
 _CUTTING_CYCLES = 170  # for each panel of fp32 pieces, beyond its products
+_RESCALING_FACTOR = 1.1  # for a warpgroup that rescales its own sums while it multiplies
 _TURNAROUND_CYCLES = (1500, 4000)  # between two tiles of pieces, without a residual and with one
 
 
@@ -58,7 +59,8 @@ FEW_ROWS = (
 HALVED = tuple(Tiling(128, columns, 2, 1, 2, 1) for columns in (64, 96, 128))
 IN_PIECES = tuple(Tiling(rows, 64, 1, 1, 1, 2, depth_teams=2) for rows in (32, 40, 48))
 
-IN_FP8 = MANY_ROWS[1:3]
+# By the channels that share a scale. The widest tile is the cheapest to rescale, but only once a stage.
+IN_FP8 = {0: MANY_ROWS[1:3], 128: MANY_ROWS[1:], 64: MANY_ROWS[1:2]}
 # An FP8 result is as wide as a stage of the product that reads it. The second is for gate and up.
 QUANTISING = (MANY_ROWS[1], Tiling(64, 256, 1, 2, 2, 1))
 
@@ -164,6 +166,8 @@ def cycles(plan: Plan, shape: Shape, multiprocessors: int) -> float:
     elif tiling.depth_teams > 1:
         panel = _CUTTING_CYCLES + 8 * tiling.rows
         preparation = (math.ceil(waves) - 1) * _TURNAROUND_CYCLES[shape.has_residual]
+    elif shape.scale_block and tiling.teams == 2:
+        panel *= _RESCALING_FACTOR
     if 2 * shape.rows * shape.weight_rows * shape.depth > _POWER_BOUND_FLOPS:
         # Traffic then costs clock speed, and multiprocessors that idle in the last wave give some back.
         panel, waves = panel + 1.1 * shared_rows, 0.42 * waves + 0.58 * math.ceil(waves)
@@ -192,7 +196,7 @@ def menu(shape: Shape) -> tuple[Tiling, ...]:
     if shape.quantises:
         return (QUANTISING[shape.weights_in_tile - 1],)
     if shape.operand is Operand.E4M3:
-        return IN_FP8
+        return IN_FP8[shape.scale_block]
     in_fp32 = IN_PIECES + (HALVED if shape.depth <= halve.MAX_DEPTH else ())
     tilings = in_fp32 if shape.operand is Operand.F32 else MANY_ROWS + SOME_ROWS + FEW_ROWS
     return tuple(tiling for tiling in tilings if tiling.columns % (16 * shape.weights_in_tile) == 0)

@@ -21,7 +21,7 @@ from encfuse.passes.rewriter import GRAD_ENABLED, Rewriter
 from encfuse.passes.spellings import RESHAPES, SPLITS, match, match_cast, match_zero_pad, spelled
 
 # These compute in the dtype of their result: the products by autocast, and `clamp` by type promotion.
-_ELEMENTS_CAST_AT_ONCE = 9 * 2**20  # in 16 bits, about a third of L2
+_ELEMENTS_CAST_AT_ONCE = 13 * 2**20  # in 16 bits, half of L2
 _FEW_ELEMENTS = 2**16  # a bias goes with its weight
 _CASTING = (
     "linear",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from references import assert_matches_reference
-from samples import BF16, F16, F32, Random, in_fp8, in_fp8_blocks, in_fp8_heads, linear
+from samples import BF16, F16, F32, Random, in_fp8, in_fp8_blocks, linear
 
 from encfuse import ops
 from encfuse.ops import checks, fp8, recording, tiles
@@ -78,10 +78,12 @@ def test_kernel_rounds_exactly_as_the_reference(dtype):
 
 
 @gpu
-@pytest.mark.parametrize("make", [in_fp8, in_fp8_blocks, in_fp8_heads])
-@pytest.mark.parametrize("tiling", tiles.IN_FP8, ids=str)
-def test_every_tiling(make, tiling, nan_filled, monkeypatch):
+@pytest.mark.parametrize(
+    ("block", "tiling"), [(x, y) for x, menu in tiles.IN_FP8.items() for y in menu], ids=str
+)
+def test_every_tiling(block, tiling, nan_filled, monkeypatch):
     monkeypatch.setattr(tiles, "choose", lambda shape, count, _: tiles.plan_with(tiling, shape, 1, count))
     recording.forget()
     for shape in [(1, 8, 144), (77, 200, 1008), (129, 264, 256), (4099, 1400, 528)]:
-        assert_matches_reference(make(linear(Random("cuda", F16), *shape, residual=True)))
+        call = linear(Random("cuda", F16), *shape, residual=True)
+        assert_matches_reference(in_fp8_blocks(call, block) if block else in_fp8(call))
