@@ -42,8 +42,18 @@ struct Casts {
               .template to<To>()
               .store(destination + lap * kLapSize + 4 * lane_index());
       } else {
-#pragma unroll 4
-        for (int i = lane_index(); i < int(left); i += kWarpSize) destination[i] = To(float(source[i]));
+#pragma unroll 1
+        for (int first = lane_index(); first < int(left); first += 8 * kWarpSize) {
+          From values[8];
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            if (first + i * kWarpSize < int(left)) values[i] = source[first + i * kWarpSize];
+          }
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            if (first + i * kWarpSize < int(left)) destination[first + i * kWarpSize] = To(float(values[i]));
+          }
+        }
       }
     }
   };

@@ -1,6 +1,8 @@
 // A matrix product in FP8: how its scales come in, and an epilogue that quantises its result.
 #pragma once
 
+#include <utility>
+
 #include "async_copy.cuh"
 #include "fp8.cuh"
 #include "linear_epilogue.cuh"
@@ -137,8 +139,7 @@ class Fp8Scales {
       }
     };
 
-    // ptxas would serialise all products if one were still running at a loop's end, so the loops are
-    // unrolled.
+    // Unrolled, since ptxas would serialise all products if one were still running at a loop's end.
     int first = 0;
     auto multiply_in_runs_of = [&]<int kCount>() {
 #pragma unroll 1

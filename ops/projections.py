@@ -84,6 +84,10 @@ class Projecting(Op[R], Generic[R, A]):
     @abc.abstractmethod
     def _attention(self, projected: Sequence[Tensor]) -> A: ...
 
+    @abc.abstractmethod
+    def _pairs(self) -> int:
+        """Of a query and a key."""
+
     def _described_attention(self) -> A:
         return self._attention(self._projections().stand_ins())
 
@@ -92,7 +96,7 @@ class Projecting(Op[R], Generic[R, A]):
         self._described_attention().check_kernel()
 
     def flops(self) -> int:
-        return self._projections().flops() + self._described_attention().flops()
+        return self._projections().flops() + 4 * self._pairs() * self._projections().channels()
 
     def _separate_kernels(self) -> set[Kernel]:
         return self._projections().kernels() | self._described_attention().kernels()

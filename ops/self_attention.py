@@ -41,6 +41,9 @@ class SelfAttending(Projecting[R, Attending[R]]):
     def _attention_arguments(self, projected: Sequence[Tensor]) -> tuple[Any, ...]:
         return *map(self._in_heads, projected), self.scale, self.causal, self.key_mask, None, self.empty_rows
 
+    def _pairs(self) -> int:
+        return row_count(self.input) * self.input.shape[1]
+
     def _in_heads(self, tokens: Tensor) -> Tensor:
         return torch.unflatten(tokens, 2, (self.heads, tokens.shape[2] // self.heads)).transpose(1, 2)
 

@@ -13,6 +13,7 @@ from encfuse.ops.op import register
 from encfuse.ops.operand import PANEL_ROW_BYTES
 from encfuse.ops.projections import Projecting, Projections
 from encfuse.ops.window_attention import Params, WindowAttention
+from encfuse.ops.windows import Windows
 
 _HEAD_SIZE = 32
 MAX_WIDTH = 256  # wider rows are no quicker fused
@@ -85,6 +86,10 @@ class WindowSelfAttention(Projecting[Tensor, WindowAttention]):
             *(query, key, value, self.bias_table, self.bias_index, *geometry, self.scale, self.mask_value),
             *(of_query, of_key, of_value, self.cosine, self.head_scales),
         )
+
+    def _pairs(self) -> int:
+        windows = Windows(self.height, self.width, self.window, (0, 0))
+        return self.input.shape[0] * windows.count * self.window**4
 
     def check(self) -> None:
         checks.image_tokens("input", self.input, self.height, self.width)
