@@ -21,7 +21,6 @@ _MOST_PREFETCHED_BYTES = 16 * 2**20  # a third of L2
 Span = tuple[int, int]
 """An address and a size in bytes."""
 
-
 _CastKey = tuple[torch.dtype, tuple[object, ...]]
 
 
@@ -39,9 +38,7 @@ class Lookahead:
     def __init__(self, constant_addresses: frozenset[int]) -> None:
         self._constants = constant_addresses
         self._products: list[list[Span]] = []
-        self._casts: dict[
-            _CastKey, Sequence[Tensor]
-        ] = {}  # of fp32 weights, in order, until they are reached
+        self._casts: dict[_CastKey, Sequence[Tensor]] = {}  # of fp32 weights, in order, until reached
         self._begun: dict[_CastKey, Casting] = {}
         self._capturing = False
         self._position = self._prefetched = 0

@@ -25,7 +25,7 @@ from encfuse.ops.self_attention import SelfAttention
 from encfuse.ops.self_attention_quantise import SelfAttentionQuantise
 from encfuse.passes.groups import PRODUCTS, product_operands
 from encfuse.passes.layer_norm import norm_arguments
-from encfuse.passes.nodes import GROUP, read_once, value
+from encfuse.passes.nodes import GROUP, read_once, same_sizes, value
 from encfuse.passes.probe import PADDING, Probe, ravel, sample, shape_of
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import beneath_layout, feeds_only, match_op, op_arguments
@@ -108,26 +108,31 @@ def fuse_quantise(node: Node, rewriter: Rewriter) -> None:
         _replace_results(node, _both(fused, rewriter), rewriter)
 
 
-def fuse_attention_quantise(node: Node, rewriter: Rewriter) -> None:
-    """Late, so that the other rules need to know only the attentions that do not quantise."""
-    if not (tokens := _unnormed_input(node)) or not _is_read_by_linears(node) or value(tokens).dim() > 3:
-        return
+def _attention_in_order(tokens: Node) -> Node | None:
+    """The attention whose elements these are, token by token and then head by head."""
     (index,) = sample([math.prod(shape_of(tokens))])
     origin = Probe(tokens, index).origin()
-    attention, op = origin.node, OPS.get(origin.node.target)
-    if op not in (Attention, SelfAttention) or not feeds_only(attention, node):
+    op = OPS.get(origin.node.target)
+    if op not in (Attention, SelfAttention) or bool((origin.index == PADDING).any()):
+        return None
+    coordinates, shape = origin.coordinates(), shape_of(origin.node)
+    order = (0, 2, 1, 3) if op is Attention else (0, 1, 2)
+    places = ravel([coordinates[dim] for dim in order], [shape[dim] for dim in order])
+    return origin.node if places.equal(index) else None
+
+
+def fuse_attention_quantise(node: Node, rewriter: Rewriter) -> None:
+    """Late, so that the other rules need to know only the attentions that do not quantise."""
+    if not (tokens := _unnormed_input(node)) or not _is_read_by_linears(node):
         return
-    coordinates, shape = origin.coordinates(), list(shape_of(attention))
-    if op is Attention:
-        coordinates[1:3], shape[1:3] = coordinates[2:0:-1], shape[2:0:-1]
-    rows = shape[:2] if value(tokens).dim() == 3 else [shape[0] * shape[1]]
-    is_whole = shape_of(tokens) == (*rows, math.prod(shape[2:]))
-    if not is_whole or bool((origin.index == PADDING).any()) or not ravel(coordinates, shape).equal(index):
+    if not (attention := _attention_in_order(tokens)) or not feeds_only(attention, node):
         return
+    op = OPS[attention.target]
     quantising = AttentionQuantise if op is Attention else SelfAttentionQuantise
     results = _both(rewriter.emit(quantising, **op_arguments(attention)), rewriter)
     if op is Attention:
         results = [rewriter.call("flatten", rewriter.call("transpose", x, 1, 2), 2) for x in results]
     if value(tokens).dim() == 2:
         results = [rewriter.call("flatten", x, 0, 1) for x in results]
-    _replace_results(node, results, rewriter)
+    if same_sizes(value(results[0]).shape, value(tokens).shape):
+        _replace_results(node, results, rewriter)
