@@ -1,4 +1,5 @@
 import sys
+import weakref
 
 import pytest
 import torch
@@ -104,6 +105,25 @@ def test_repeated_call_skips_the_dispatcher_only_where_nothing_could_tell(monkey
         for _ in range(2):
             ops.linear(input, weight, activation="relu")
     assert seen.get_total_flops() == 2
+
+
+def test_recording_knows_its_own_kind_of_call_and_holds_no_tensor():
+    r, text = Random("cpu", F16), "'); raise SystemExit #"
+    x, y = r(4, 8), r(8)
+    matcher, first = recording._matcher(([x], y, None, 0.5, text)), weakref.ref(x)
+    x = r(4, 8)
+    assert first() is None
+    assert [*map(id, matcher(((x,), y, None, 0.5, text)))] == [id(x), id(y)]
+    for others in [
+        ([x, x], y, None, 0.5, text),
+        (x, y, None, 0.5, text),
+        ([r(8, 4).T], y, None, 0.5, text),
+        ([x], y.float(), None, 0.5, text),
+        ([x], None, y, 0.5, text),
+        ([x], y, None, 0.25, text),
+        ([x], y, None, y, text),
+    ]:
+        assert matcher(others) is None
 
 
 @pytest.mark.gpu
