@@ -26,7 +26,7 @@ from encfuse.ops.sandwich_norm import SandwichNorm
 from encfuse.passes.nodes import tensors_in
 from encfuse.testing import ERROR_RATIO, assert_same_answer, worst_row_error
 
-pytestmark = pytest.mark.gpu
+gpu = pytest.mark.gpu
 
 BATCH = 67  # no other size below is the same, and no power of two is a multiple of it
 CALLS = {
@@ -51,6 +51,8 @@ CALLS = {
     "geglu": lambda r: Geglu(r(BATCH, 400)),
     "quantise": lambda r: Quantise(r(BATCH, 1152)),
     "linear_quantise": lambda r: samples.linear_quantise(r, BATCH, 1152, 64, "relu"),
+    "attention_quantise": lambda r: samples.quantising(CALLS["attention"](r)),
+    "self_attention_quantise": lambda r: samples.quantising(CALLS["self_attention"](r)),
 }
 
 
@@ -62,9 +64,15 @@ def repeated_past_two_billion(call):
     return tree_map_only(torch.Tensor, grow, samples.arguments(call))
 
 
+def test_every_op_has_a_call():
+    assert {make(samples.Random("meta", torch.float16)).name for make in CALLS.values()} == set(
+        encfuse.ops.__all__
+    )
+
+
+@gpu
 def test_every_op_past_two_billion_elements(launched):
     """One test for all, so that only one op at a time takes its 20 GB."""
-    assert set(CALLS) == set(encfuse.ops.__all__)
     for name, make in CALLS.items():
         call = make(samples.Random("cuda", torch.float16))
         launched.clear()
@@ -80,6 +88,7 @@ def test_every_op_past_two_billion_elements(launched):
             assert max(worst_row_error(x, wide) for x in both) <= allowed, name
 
 
+@gpu
 def test_batch_past_two_billion_elements():
     model, few = encoder("clip-vision", "cuda"), images(7, "cuda")["pixel_values"].half()
     pixels = few.repeat(2**31 // few.numel() + 2, 1, 1, 1)
