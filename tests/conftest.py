@@ -6,6 +6,11 @@ from encfuse import inductor
 from encfuse.ops import build, driver
 
 
+def pytest_configure():
+    if "encfuse" not in torch.compiler.list_backends():
+        raise pytest.UsageError("torch.compile finds the backend by its entry point: run `pip install -e .`")
+
+
 def pytest_collection_modifyitems(items):
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
         for item in items:
