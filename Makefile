@@ -1,5 +1,5 @@
 # Each target sets up what it needs in .venv.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -14,18 +14,15 @@ test: $(VENV)/installed
 test-install: $(VENV)/installed
 	"$(BIN)/python" -m pytest -q -m install
 
-# The oldest and the newest releases of torch and transformers, in all four pairs.
+# The oldest releases of torch and transformers that are allowed. `test` takes the newest.
 test-versions:
-	$(MAKE) test VENV="$(VENV)/old-old" PINS="'torch==2.11.*' 'transformers==4.57.*'"
-	$(MAKE) test VENV="$(VENV)/old-new" PINS="'torch==2.11.*'"
-	$(MAKE) test VENV="$(VENV)/new-old" PINS="'transformers==4.57.*'"
-	$(MAKE) test VENV="$(VENV)/new-new"
+	$(MAKE) test VENV="$(VENV)/oldest" PINS="'torch==2.11.*' 'transformers==5.17.*'"
 
 lint: $(VENV)/installed
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
-	"$(BIN)/clang-format" --dry-run --Werror csrc/*.cuh
+	"$(BIN)/clang-format" --dry-run --Werror csrc/*.cuh tests/*.cpp
 
 # Without PyTorch's cache each tensor has its own bounds. cuda-bindings probes the driver with failing calls.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
@@ -38,7 +35,7 @@ sanitize: $(VENV)/installed
 benchmark: $(VENV)/installed
 	"$(BIN)/python" -m benchmarks.run
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml .python-version
 	$(PYTHON) -m venv "$(VENV)"
 	"$(BIN)/pip" install --quiet --editable ".[compiler,test,lint]" $(PINS)
 	touch "$@"

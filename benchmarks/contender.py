@@ -24,7 +24,7 @@ from encfuse.passes.nodes import tensors_in
 from encfuse.testing import worst_row_error
 from encfuse.timing import median_ms, seconds
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 _TIMED_SECONDS = 0.6  # the card is limited by power, and takes a while to settle
 _PROBED_SECONDS = 0.04
 _CHECKED_PARTS = 4  # of the batch, so that the wide model's memory stays small

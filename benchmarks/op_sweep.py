@@ -14,7 +14,7 @@ from encfuse.timing import median_ms
 _BATCHES = (3, 100)
 _BACK_TO_BACK, _SECONDS = 10, 0.1
 
-Contenders = dict[str, Callable[[], Any]]
+type Contenders = dict[str, Callable[[], Any]]
 
 
 def points() -> Iterator[tuple[str, Contenders]]:

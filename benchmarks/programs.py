@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -19,8 +19,6 @@ from torch import Tensor, nn
 from benchmarks import rows
 from benchmarks.rows import tower
 from encfuse.testing import gemma_patches, randomise
-
-T = TypeVar("T")
 
 _PIECES = [*string.ascii_lowercase, *(letter + "</w>" for letter in string.ascii_lowercase)]
 _START, _END = len(_PIECES), len(_PIECES) + 1
@@ -43,7 +41,7 @@ class Setup:
     dtype: torch.dtype
     is_tiny: bool = False
 
-    def pick(self, published: T, tiny: T) -> T:
+    def pick[T](self, published: T, tiny: T) -> T:
         return tiny if self.is_tiny else published
 
     def model(self, make: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +137,7 @@ def features(setup: Setup) -> Program:
         outputs = [model.get_text_features(**x) for x in texts] + [
             model.get_image_features(x) for x in images
         ]
-        return _joined(*(getattr(output, "pooler_output", output) for output in outputs))
+        return _joined(*(output.pooler_output for output in outputs))
 
     return Program(model, run)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from encfuse.testing import gemma_patches, randomise
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-Inputs = dict[str, Tensor]
+type Inputs = dict[str, Tensor]
 
 
 class TextEmbeddings(torch.nn.Module):

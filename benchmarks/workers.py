@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, cast
 
-Figures = dict[str, Any]
+type Figures = dict[str, Any]
 _TRIES = 20
 _ONE_CORE = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 

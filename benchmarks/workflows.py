@@ -20,7 +20,7 @@ from encfuse import towers
 from encfuse.testing import worst_row_error
 from encfuse.timing import median_ms, seconds
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 _ROUNDS = 5  # the contenders take turns, so that a drift in the clocks falls on all alike
 _SECONDS_A_TURN = 0.2
 

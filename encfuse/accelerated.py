@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,6 @@ from encfuse.options import Options
 from encfuse.passes.nodes import tensors_in
 from encfuse.resizing import Resizing
 from encfuse.tracing import Policy, compiled_caller
-
-T = TypeVar("T")
 
 _MOST_COMPILES = 32  # only code that Dynamo cannot reuse, such as a hook that counts, gets this far
 _MOST_IMAGE_SIZES = 256
@@ -113,7 +111,7 @@ def _outermost_modules(model: Any) -> list[nn.Module]:
     return modules
 
 
-def accelerate(model: T, /, **options: Any) -> T:
+def accelerate[T](model: T, /, **options: Any) -> T:
     """Compile every encoder tower in a model or a pipeline, in place, and return the model.
 
     Decoders and denoisers are left alone. A tower compiles on its first call. The options are the backend's.
@@ -131,7 +129,7 @@ def accelerate(model: T, /, **options: Any) -> T:
     return model
 
 
-def restore(model: T, /) -> T:
+def restore[T](model: T, /) -> T:
     """Undo `accelerate`, in place, and return the model."""
     for outermost in _outermost_modules(model):
         for module in outermost.modules():

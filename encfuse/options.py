@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from encfuse.passes.settings import Precision, Settings
 
@@ -21,7 +21,7 @@ class Options(Settings):
             raise ValueError(f"`graph_memory_mb` must be a number, 0 or more, not {self.graph_memory_mb!r}")
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any] | None) -> "Options":
+    def parse(cls, options: Mapping[str, Any] | None) -> Self:
         for name in options or {}:
             if name not in _NAMES:
                 raise ValueError(f"encfuse has no option {name!r}; its options are {', '.join(_NAMES)}")

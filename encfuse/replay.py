@@ -28,7 +28,7 @@ _log = logging.getLogger("encfuse")
 _MOST_COPIED_BYTES = 256 * 2**20
 _CALLS_REMEMBERED = 4096
 
-Addresses = tuple[int, ...]
+type Addresses = tuple[int, ...]
 
 
 def _addresses(tensors: Sequence[Tensor]) -> Addresses:

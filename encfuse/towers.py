@@ -21,7 +21,7 @@ _FEWEST_MATRICES = 4  # packed QKV, the output projection and the MLP's two
 _MOST_COLOURS = 4
 _DEEPEST = 4  # how far to look through objects that are not modules
 
-Chain = list[nn.Module]
+type Chain = list[nn.Module]
 """A stack and its ancestors, innermost first."""
 
 

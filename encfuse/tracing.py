@@ -20,7 +20,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizeContext
 from torch._dynamo.variables import builder
 
-Caller = Callable[[Any, Any, Any], Any]
+type Caller = Callable[[Any, Any, Any], Any]
 """A function of a model, its arguments and its keyword arguments, which calls the model."""
 
 

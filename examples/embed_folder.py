@@ -49,7 +49,7 @@ class Embedder:
         notes = {name: batch.pop(name) for name in ("path", "error")}
         inputs = transformers.BatchFeature({name: torch.tensor(x) for name, x in batch.items()})
         output = self.embed(**inputs.to(self.device, self.dtype))
-        return notes | {"embedding": getattr(output, "pooler_output", output).float().cpu().numpy()}
+        return notes | {"embedding": output.pooler_output.float().cpu().numpy()}
 
 
 def embeddings(paths: list[str], model: str, processor: Any, batch_size: int) -> ray.data.Dataset:

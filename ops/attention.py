@@ -22,7 +22,7 @@ from encfuse.ops.kernel import (
     parameters,
 )
 from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic
-from encfuse.ops.op import Op, R, register
+from encfuse.ops.op import Op, register
 from encfuse.ops.operand import WARP_ROWS, Operand
 
 EMPTY_ROWS = ("zero", "mean", "nan")
@@ -83,7 +83,7 @@ def _evenly_spaced(heads: Tensor) -> Tensor:
 
 
 @dataclass
-class Attending(Op[R]):
+class Attending[R](Op[R]):
     """The arguments and the kernel of attention, whatever the type of its result."""
 
     query: Tensor

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from encfuse.ops import checks, driver
 
-Pair = tuple[Tensor | None, Tensor | None]
+type Pair = tuple[Tensor | None, Tensor | None]
 NONE: Pair = (None, None)
 
 

@@ -19,10 +19,10 @@ MAX_SPANS = 4
 _MOST_PREFETCHED_BYTES = 16 * 2**20  # a third of L2
 _CASTS_AHEAD = False  # until the GPU tests of autocast and of live weights have passed with it
 
-Span = tuple[int, int]
+type Span = tuple[int, int]
 """An address and a size in bytes."""
 
-_CastKey = tuple[torch.dtype, tuple[object, ...]]
+type _CastKey = tuple[torch.dtype, tuple[object, ...]]
 
 
 def _cast_key(inputs: Sequence[Tensor], dtype: torch.dtype) -> _CastKey:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -13,16 +13,13 @@ from torch import Tensor
 from encfuse.ops import driver, lookahead, recording
 from encfuse.ops.kernel import Kernel
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _LIBRARY = torch.library.Library("encfuse", "DEF")
 
 OPS: dict[Any, type["Op[Any]"]] = {}
 """Every op's class, by its `torch.ops` overload."""
 
 
-class Op(abc.ABC, Generic[R]):
+class Op[R](abc.ABC):
     """One call of an op. A subclass is a dataclass whose fields are the op's arguments."""
 
     name: ClassVar[str]
@@ -77,12 +74,12 @@ class Op(abc.ABC, Generic[R]):
             return call.reference()
 
 
-def _on_any_device(op: type[Op[R]], *arguments: Any) -> R:
+def _on_any_device[R](op: type[Op[R]], *arguments: Any) -> R:
     op(*arguments).check()
     return op.run_reference(*arguments)
 
 
-def _launch(op: type[Op[R]], arguments: Sequence[Any]) -> R:
+def _launch[R](op: type[Op[R]], arguments: Sequence[Any]) -> R:
     call = op(*arguments)
     call.check()
     if not driver.has_kernels(next(call.tensors()).device):
@@ -95,14 +92,14 @@ def _launch(op: type[Op[R]], arguments: Sequence[Any]) -> R:
     return outputs
 
 
-def _on_cuda(op: type[Op[R]], *arguments: Any) -> R:
+def _on_cuda[R](op: type[Op[R]], *arguments: Any) -> R:
     if lookahead.is_active():
         return _launch(op, arguments)
     result: R = recording.call(_launch, op, arguments + op.defaults[len(arguments) :])
     return result
 
 
-def _fake(op: type[Op[R]], *arguments: Any) -> R:
+def _fake[R](op: type[Op[R]], *arguments: Any) -> R:
     call = op(*arguments)
     call.check()
     return call.allocate()
@@ -114,7 +111,7 @@ def _leads_to_cuda(keys: int) -> bool:
     return bool(remaining.highestPriorityTypeId() == torch.DispatchKey.CUDA)
 
 
-def _with_autograd(op: type[Op[R]], keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+def _with_autograd(op: type[Op[Any]], keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     """The kernels have no backward, so a call that needs one runs the reference."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op(*arguments).tensors()):
         return _on_any_device(op, *arguments)
@@ -142,7 +139,7 @@ def _ahead_of(dispatcher: Callable[..., Any], op: type[Op[Any]]) -> Callable[...
     return call
 
 
-def register(constructor: Callable[P, Op[R]]) -> Callable[P, R]:
+def register[**P, R](constructor: Callable[P, Op[R]]) -> Callable[P, R]:
     """Define `torch.ops.encfuse.<name>` from an `Op` class, and return a typed function that calls it."""
     op = cast(type[Op[R]], constructor)
     op.name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.__name__).lower()

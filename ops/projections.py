@@ -4,16 +4,14 @@ import abc
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from encfuse.ops import checks, driver
 from encfuse.ops.kernel import Kernel
-from encfuse.ops.op import Op, R
+from encfuse.ops.op import Op
 from encfuse.ops.parallel_linear import ParallelLinear
-
-A = TypeVar("A", bound=Op[Any])
 
 
 @dataclass
@@ -75,7 +73,7 @@ class Projections:
         return self._parts(results, -1)
 
 
-class Projecting(Op[R], Generic[R, A]):
+class Projecting[R, A: Op[Any]](Op[R]):
     """An attention that makes its own Q, K and V: in its own kernel, or else in a launch before it."""
 
     @abc.abstractmethod

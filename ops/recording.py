@@ -27,8 +27,8 @@ _CALLS_KEPT_OF_A_KIND = 16
 _MAP_ALIGNMENT = 64
 _SCRATCH_ALIGNMENT = 512  # as the allocator's
 
-Matcher = Callable[[Sequence[Any]], Sequence[Tensor] | None]
-Repeater = Callable[..., Any]
+type Matcher = Callable[[Sequence[Any]], Sequence[Tensor] | None]
+type Repeater = Callable[..., Any]
 
 
 class _Source:

@@ -10,7 +10,7 @@ from encfuse.ops import checks, driver, product, tiles
 from encfuse.ops.attention import EMPTY_ROWS, Attending, Attention
 from encfuse.ops.kernel import Kernel
 from encfuse.ops.layout import is_symbolic, round_up, row_count
-from encfuse.ops.op import R, register
+from encfuse.ops.op import register
 from encfuse.ops.projections import Projecting, Projections
 
 # The share of the waves' rows that must be tokens, by teams. A second team hides the attention.
@@ -22,7 +22,7 @@ def heads_joined(heads: Tensor) -> Tensor:
 
 
 @dataclass
-class SelfAttending(Projecting[R, Attending[R]]):
+class SelfAttending[R](Projecting[R, Attending[R]]):
     """The arguments and the kernels of self-attention, whatever the type of its result."""
 
     input: Tensor

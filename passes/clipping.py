@@ -10,7 +10,7 @@ from encfuse.passes.nodes import is_tensor, read_once, value
 from encfuse.passes.rewriter import Rewriter
 from encfuse.passes.spellings import match, match_op
 
-Bounds = list[Node | None]
+type Bounds = list[Node | None]
 NO_BOUNDS: Bounds = [None, None]
 
 

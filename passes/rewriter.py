@@ -219,4 +219,4 @@ def _is_size(node: Node) -> bool:
     )
 
 
-Rule = Callable[[Node, Rewriter], None]
+type Rule = Callable[[Node, Rewriter], None]

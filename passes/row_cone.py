@@ -25,9 +25,9 @@ PACKING_ARGUMENTS = ("live_rows", "offsets")
 _ELEMENTWISE = ("add", "sub", "mul", "div", "clamp", "gelu", "relu", "silu", "sigmoid", "tanh")
 _COPIES = ("contiguous", "restride", "clone")
 
-Attended = Callable[[dict[str, Any]], tuple[str, ...]]
+type Attended = Callable[[dict[str, Any]], tuple[str, ...]]
 """From attention's arguments, those that may lose the tokens that its result loses."""
-FinishOp = Callable[[dict[str, Any]], dict[str, Any]]
+type FinishOp = Callable[[dict[str, Any]], dict[str, Any]]
 """From an op's arguments on the selected tokens, those that must change too."""
 
 

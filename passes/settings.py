@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -24,7 +24,7 @@ class Precision:
     has_fp32_residual: bool = False
 
     @classmethod
-    def parse(cls, option: Any) -> "Precision":
+    def parse(cls, option: Any) -> Self:
         if option is None:
             return cls()
         if isinstance(option, str):

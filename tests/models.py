@@ -4,7 +4,6 @@ import copy
 import re
 from collections import Counter
 
-import pytest
 import torch
 import transformers
 from torch.utils._pytree import tree_map_only
@@ -54,8 +53,6 @@ def swin(name, device="cpu", dtype=torch.float16, attention=None, **overrides):
 
 
 def gemma(device="cpu", dtype=torch.bfloat16, head_size=64, attention="sdpa", **overrides):
-    if not hasattr(transformers, "Gemma4VisionModel"):
-        pytest.skip("this release of transformers has no Gemma 4")
     sizes = {
         "hidden_size": 3 * head_size,
         "head_dim": head_size,

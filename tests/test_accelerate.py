@@ -18,7 +18,7 @@ from models import (
     window_attentions,
 )
 from torch import nn
-from watch import needs_gemma, watch  # noqa: F401
+from watch import watch  # noqa: F401
 
 import encfuse
 from encfuse.testing import gemma_patches
@@ -71,9 +71,7 @@ def test_batch_and_length_vary_after_two_compiles(watch, shapes, extra):
             lambda: swin("SwinBackbone", depths=[2, 1]),
             lambda n: {"pixel_values": torch.randn(n, 3, 64, 64).half()},
         ),
-        pytest.param(
-            lambda: gemma(num_hidden_layers=1), lambda n: gemma_patches([(6, 6)] * n, 45), marks=needs_gemma
-        ),
+        (lambda: gemma(num_hidden_layers=1), lambda n: gemma_patches([(6, 6)] * n, 45)),
     ],
     ids=["swin", "gemma"],
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from models import build, gemma, images, swin, text
-from watch import needs_gemma, watch  # noqa: F401
+from watch import watch  # noqa: F401
 
 import encfuse
 from encfuse import analysis
@@ -65,7 +65,7 @@ def test_build_covers_other_batches_and_lengths_from_the_config_alone(tmp_path, 
     ("make", "header"),
     [
         (lambda: swin("SwinForImageClassification", depths=[1, 1]), "window_self_attention.cuh"),
-        pytest.param(lambda: gemma(num_hidden_layers=1), "qkv_heads.cuh", marks=needs_gemma),
+        (lambda: gemma(num_hidden_layers=1), "qkv_heads.cuh"),
     ],
 )
 def test_build_knows_the_inputs_of_other_towers(make, header, tmp_path, built):

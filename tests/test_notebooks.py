@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from watch import needs_gemma
 
 from benchmarks import programs
 
@@ -34,11 +33,7 @@ def gemma():
 
 @pytest.mark.parametrize(
     ("name", "checkpoint"),
-    [
-        ("clip_search", clip),
-        ("swin_classification", swin),
-        pytest.param("gemma_soft_tokens", gemma, marks=needs_gemma),
-    ],
+    [("clip_search", clip), ("swin_classification", swin), ("gemma_soft_tokens", gemma)],
 )
 def test_shows_pictures_the_report_and_a_chart(name, checkpoint, tmp_path, monkeypatch):
     for part in checkpoint():

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from expecttest import assert_expected_inline
 from models import build, rewritten, text
 
@@ -40,7 +39,6 @@ def linear_operands():
     return half(70, WIDTH), half(WIDTH, WIDTH, scale=WIDTH**-0.5), half(WIDTH)
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="its sum of two masks stays a dense bias")
 def test_text_layer():
     fast = rewritten(build("CLIPTextModel", num_hidden_layers=1))
     fast(**text())

@@ -1,5 +1,4 @@
 import copy
-import inspect
 
 import pytest
 import torch
@@ -88,18 +87,6 @@ def test_symbolic_image_size_is_fixed_with_a_warning():
     with pytest.warns(UserWarning, match="dynamic=False"):
         check(fast, model, **inputs)
     assert window_attentions(fast.ops) == fast.ops["mlp"] == 2 and fast.ops["patch_embed"] == 1
-
-
-@pytest.mark.skipif(
-    "head_mask" not in inspect.signature(transformers.SwinModel.forward).parameters,
-    reason="transformers 5 has no head masks",
-)
-def test_head_mask(device):
-    model = build("eager-classifier", device, depths=[2], num_heads=[2])
-    head_mask = torch.tensor([[1.0, 0.0], [0.5, 1.0]], device=device).half().view(1, 2, 2, 1, 1)
-    fast = rewritten(model)
-    check(fast, model, **pixels(model, 2, (60, 80)), head_mask=head_mask, output_hidden_states=True)
-    assert fast.ops["parallel_linear"] == fast.ops["mlp"] == 2 and not window_attentions(fast.ops)
 
 
 class PackedBlock(nn.Module):

@@ -69,8 +69,7 @@ PICKING = {
     "clip-text-left-padded": (lambda: pooled(build("CLIPTextModel", attention="eager")), left_padded),
     "open_clip": (open_clip_text, lambda batch: text(batch, padded=False)),
 }
-# transformers 4 gives CLIP's masks as a dense bias for each sequence.
-PACKING = ["open_clip"] + ["clip-text", "clip-text-left-padded"] * (transformers.__version__ >= "5")
+PACKING = ["open_clip", "clip-text", "clip-text-left-padded"]
 
 
 @pytest.mark.parametrize("name", PICKING)
@@ -213,14 +212,10 @@ def test_gemmas_padding_is_not_computed(clipped, counts, packs_few_rows):
 
 
 def test_through_the_backend_with_changing_sizes(device, launched):
-    model = (
-        open_clip_text().to(device)
-        if transformers.__version__ < "5"
-        else pooled(build("CLIPTextModel", device))
-    )
+    model = pooled(build("CLIPTextModel", device))
     fast = compiled(model)
     for batch in (100, 300, 170):
-        inputs = text(batch, device=device, padded=transformers.__version__ >= "5")
+        inputs = text(batch, device=device)
         torch._dynamo.maybe_mark_dynamic(inputs["input_ids"], 0)
         check(fast, model, **inputs)
     assert any("Counted" in kernel.name for kernel in launched) == (device == "cuda")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from models import LAYERS, attentions, build, images, profiled_kernels, text, window_attentions
-from watch import needs_gemma, watch  # noqa: F401
+from watch import watch  # noqa: F401
 
 import encfuse
 from benchmarks.programs import PROGRAMS, Setup
@@ -23,9 +23,7 @@ WORKFLOWS = {
     "timm": ("timm", 2),
     "open-clip": ("open_clip", 2 * 2),
 }
-each_workflow = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_gemma] * (name == "gemma")) for name in PROGRAMS]
-)
+each_workflow = pytest.mark.parametrize("name", PROGRAMS)
 
 
 def accelerated_and_checked(name, device):

@@ -3,12 +3,9 @@
 from collections import Counter
 
 import pytest
-import transformers
 
 import encfuse.backend
 from encfuse import analysis, passes
-
-needs_gemma = pytest.mark.skipif(not hasattr(transformers, "Gemma4VisionModel"), reason="needs Gemma 4")
 
 
 class Watch:
