@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -79,9 +80,9 @@ def first_arguments(module, name):
     """Yields a list that grows with each call of the module's function."""
     seen, function = [], getattr(module, name)
 
-    def spy(first, *rest):
+    def spy(first, *rest, **named):
         seen.append(first)
-        return function(first, *rest)
+        return function(first, *rest, **named)
 
     with mock.patch.object(module, name, spy):
         yield seen
@@ -139,7 +140,7 @@ def settle():
     torch.cuda.empty_cache()
 
 
-def run_alone(function, *args):
+def run_alone(function, *args, environment=()):
     """Call a test module's function in a new process, whose CUDA context it may ruin."""
     script = f"""
 import os, sys, torch
@@ -150,5 +151,6 @@ with torch.no_grad():
     function(*{args!r})
 os._exit(0)  # a ruined context cannot be shut down
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    command, variables = [sys.executable, "-Xfaulthandler", "-c", script], os.environ | dict(environment)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=variables)
     assert result.returncode == 0, result.stderr[-5000:]
