@@ -143,12 +143,13 @@ def features(setup: Setup) -> Program:
 
 
 def sentence_transformers(setup: Setup) -> Program:
-    from sentence_transformers import SentenceTransformer, models
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import CLIPModel
 
     with tempfile.TemporaryDirectory() as folder:
         setup.clip().save_pretrained(folder)
         transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer()).save_pretrained(folder)
-        model = SentenceTransformer(modules=[models.CLIPModel(folder)], device=setup.device).to(setup.dtype)
+        model = SentenceTransformer(modules=[CLIPModel(folder)], device=setup.device).to(setup.dtype)
     inputs = (_LABELS, _photos(8))
     return Program(
         model, lambda: _joined(*(model.encode(x, batch_size=5, convert_to_tensor=True) for x in inputs))
