@@ -3,6 +3,7 @@
 Only a sample of the elements is followed, so the cost does not grow with the batch or the image.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,14 +27,32 @@ def shape_of(node: Node) -> tuple[int, ...]:
     return tuple(map(hint, value(node).shape))
 
 
+def _quotient(index: Tensor, divisor: int) -> Tensor:
+    """Division is most of what a probe costs. In fp64 it is as exact, and quicker.
+
+    `floor` would wake PyTorch's threads, which on a busy machine takes longer than all the rest.
+    """
+    return index.double().div_(divisor).long()
+
+
 def unravel(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    """Division is most of what a probe costs. In fp64 it is as exact, and several times quicker."""
-    coordinates, whole = list[Tensor](), index.double()
+    coordinates = list[Tensor]()
     for size in reversed(shape):
-        rest = (whole / size).floor_()
-        coordinates.insert(0, whole.sub(rest, alpha=size).long())
-        whole = rest
+        rest = _quotient(index, size)
+        coordinates.insert(0, index.sub(rest, alpha=size))
+        index = rest
     return coordinates
+
+
+def _in_storage(index: Tensor, view: Tensor) -> Tensor:
+    """Where a view's elements lie. Only a dimension that does not continue the next costs a division."""
+    places, span, reach = torch.full_like(index, int(view.storage_offset())), 1, 0
+    for size, stride in zip(reversed(view.shape), reversed(view.stride()), strict=True):
+        if size > 1:
+            if stride != reach:
+                places.add_(_quotient(index, span) if span > 1 else index, alpha=stride - reach)
+            span, reach = span * size, stride * size
+    return places
 
 
 def ravel(coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -44,13 +63,22 @@ def ravel(coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 
 
 def sample(shape: Sequence[int]) -> list[Tensor]:
-    """Coordinates of every element of a small tensor, or of many of a large one."""
+    """Coordinates of every element of a small tensor, or of many of a large one. Do not change them."""
+    return list(_sample(tuple(shape)))
+
+
+@functools.lru_cache(maxsize=4)  # layer after layer asks for the same few
+def _sample(shape: tuple[int, ...]) -> list[Tensor]:
     count = math.prod(shape)
     if count <= _SAMPLES:
         return unravel(torch.arange(count, device="cpu"), shape)
-    return unravel(
-        torch.randint(count, (_SAMPLES,), generator=torch.Generator().manual_seed(0), device="cpu"), shape
-    )
+    generator = torch.Generator().manual_seed(0)
+    return unravel(torch.randint(count, (_SAMPLES,), generator=generator, device="cpu"), shape)
+
+
+def _wrapped(coordinate: Tensor, size: int) -> Tensor:
+    fits = not coordinate.numel() or coordinate.max() < size
+    return coordinate if fits else coordinate.sub(_quotient(coordinate, size), alpha=size)
 
 
 def _hinted(arguments: Any) -> Any:
@@ -94,7 +122,7 @@ class Probe:
         """Coordinates may be those of a larger tensor to which the node's broadcasts."""
         shape = shape_of(node)
         last = zip(coordinates[len(coordinates) - len(shape) :], shape, strict=True)
-        own = [x % size if size > 1 else x * 0 for x, size in last]
+        own = [_wrapped(x, size) for x, size in last]
         return cls(node, ravel(own, shape) if shape else coordinates[0] * 0)
 
     @classmethod
@@ -109,12 +137,13 @@ class Probe:
         return Probe(source, index.where(self.index != PADDING, PADDING))
 
     def _before_pad(self, call: SimpleNamespace) -> "Probe":
-        coordinates, shape = self.coordinates(), shape_of(call.input)
-        for dim, before in enumerate(_hinted(call.pad)[::2]):
-            coordinates[-1 - dim] = coordinates[-1 - dim] - before
-        inside = torch.stack([(x >= 0) & (x < size) for x, size in zip(coordinates, shape, strict=True)]).all(
-            0
-        )
+        margins, shape = _hinted(call.pad), shape_of(call.input)
+        if not any(margins):
+            return Probe(call.input, self.index)
+        coordinates, inside = self.coordinates(), torch.ones_like(self.index, dtype=torch.bool)
+        for dim, before in enumerate(margins[::2], 1):
+            coordinates[-dim] = coordinates[-dim] - before
+            inside &= (coordinates[-dim] >= 0) & (coordinates[-dim] < shape[-dim])
         return self._moved_to(call.input, ravel(coordinates, shape).where(inside, PADDING))
 
     def before(self) -> "Probe | None":
@@ -141,8 +170,7 @@ class Probe:
             return None
         if view.is_contiguous() and not view.storage_offset():
             return Probe(source, self.index)
-        steps = (x * stride for x, stride in zip(self.coordinates(), view.stride(), strict=True))
-        return self._moved_to(source, sum(steps, torch.full_like(self.index, int(view.storage_offset()))))
+        return self._moved_to(source, _in_storage(self.index, view))
 
     def history(self) -> Iterator["Probe"]:
         probe: Probe | None = self

@@ -22,7 +22,8 @@ class Rotary:
 def _source(node: Any, at: list[Tensor], wanted: list[Tensor], shape: tuple[int, ...]) -> Node | None:
     """The tensor of this shape whose elements at `wanted` the node has at `at`."""
     history = Probe.at(node, *at).history() if is_tensor(node) else ()
-    found = [x.node for x in history if shape_of(x.node) == shape and x.is_at(ravel(wanted, shape))]
+    index = ravel(wanted, shape)
+    found = [x.node for x in history if shape_of(x.node) == shape and x.is_at(index)]
     return found[-1] if found else None
 
 
