@@ -8,8 +8,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import list_mode_options
+from torch._inductor import ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.dependencies import extract_input_node_reduction_ranges
 from torch._inductor.exc import OperatorIssue
 from torch._inductor.inductor_prims import force_stride_order
 from torch.fx import Graph, GraphModule
@@ -49,6 +50,15 @@ def realise_shared_glue(graph: Graph) -> None:
             reader.replace_input_with(node, realised)
 
 
+def _split_to_reuse(operand: Any) -> tuple[Any, Any]:
+    """Inductor splits a long reduction as an earlier one was, and torch 2.16 fails if that makes one piece.
+
+    Gemma's pooling of a single large image does so.
+    """
+    pieces, lengths = extract_input_node_reduction_ranges(operand)
+    return (None, None) if pieces is not None and all(x == 1 for x in pieces) else (pieces, lengths)
+
+
 def compile_glue(module: GraphModule, example_inputs: Sequence[Any], mode: str | None, cache_tag: str) -> Any:
     config: Any = torch.compiler.config
     # On meeting a new custom op, Inductor prints its operands and all that they came from, for a log line
@@ -56,9 +66,10 @@ def compile_glue(module: GraphModule, example_inputs: Sequence[Any], mode: str |
     briefly = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target)))
     # Without this, on torch 2.11, other threads' compiled functions raise while Inductor traces with FX.
     others_keep_running = torch._dynamo.config.patch(force_compile_during_fx_trace=True)
+    splitting = mock.patch.object(ir, "extract_input_node_reduction_ranges", _split_to_reuse)
     tagged = config.patch(cache_key_tag=config.cache_key_tag + cache_tag + _source_digest())
 
-    with others_keep_running, tagged, briefly:
+    with others_keep_running, tagged, briefly, splitting:
         patches = {**list_mode_options(mode or "default"), **_SETTINGS}
         patches |= _KEEP_ORDER if analysis.op_calls(module.graph) else {}
         return compile_fx(module, list(example_inputs), config_patches=patches)

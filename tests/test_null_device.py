@@ -11,6 +11,7 @@ from serving import FAMILIES, batch_for, encoder, first_arguments, run_alone, se
 from encfuse import capture
 from encfuse.ops import copies, driver, recording
 from encfuse.replay import Replay
+from encfuse.testing import gemma_patches
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,17 @@ def replay(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replay_holds_the_direct_calls_kernels_and_has_a_head_start(family, environment):
     run_alone(replay, family, environment=environment)
+
+
+def embed_the_largest_image():
+    null_device.skip_nvcc()
+    model = encoder("gemma", "cuda")
+    inputs = {name: x.cuda() for name, x in gemma_patches([(84, 117)], 10080).items()}
+    assert ours(kernels_of(lambda: compiled(model)(**inputs)))
+
+
+def test_one_long_row_of_indices_can_be_checked(environment):
+    run_alone(embed_the_largest_image, environment=environment)
 
 
 def serve_and_drop():
