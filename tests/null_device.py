@@ -16,21 +16,14 @@ _LIBRARY = "libcuda.so.1"
 def environment(folder):
     """Builds the device in this folder, and returns the variables that make a process see it."""
     includes = [f"-I{find_nvidia_header_directory(name)}" for name in ("cudart", "cublas", "nvcc")]
-    declared = subprocess.check_output(
-        ["gcc", "-E", "-DCUBLASAPI=", *includes, "-"], input=_HEADERS, text=True
-    )
-    names = set(re.findall(r"\b(cu(?:da|blas)?[A-Z]\w+)\(", declared)) | {
-        "__cudaGetKernel",
-        "__cudaLaunchKernel",
-    }
-    (folder / "rest.c").write_text(
-        "".join(f"__attribute__((weak)) int {x}() {{ return 0; }}\n" for x in names)
-    )
+    preprocess = ["gcc", "-E", "-DCUBLASAPI=", *includes, "-"]
+    declared = subprocess.check_output(preprocess, input=_HEADERS, text=True)
+    names = {*re.findall(r"\b(cu(?:da|blas)?[A-Z]\w+)\(", declared), "__cudaGetKernel", "__cudaLaunchKernel"}
+    stubs = (f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in names)
+    (folder / "rest.c").write_text("".join(stubs))
     sources = [Path(__file__).with_suffix(".cpp"), "-xc", "rest.c"]
     flags = ["-std=c++20", "-shared", "-fPIC", f"-Wl,-soname,{_LIBRARY}"]
-    subprocess.run(
-        ["g++", *flags, *includes, *sources, "-o", _LIBRARY], cwd=folder, check=True, capture_output=True
-    )
+    subprocess.run(["g++", *flags, *includes, *sources, "-o", _LIBRARY], cwd=folder, check=True)
     return {
         "LD_PRELOAD": str(folder / _LIBRARY),
         "TRITON_LIBCUDA_PATH": str(folder),
