@@ -110,7 +110,7 @@ def fuse_quantise(node: Node, rewriter: Rewriter) -> None:
 
 def _attention_in_order(tokens: Node) -> Node | None:
     """The attention whose elements these are, token by token and then head by head."""
-    (index,) = sample([math.prod(shape_of(tokens))])
+    (index,) = sample((math.prod(shape_of(tokens)),))
     origin = Probe(tokens, index).origin()
     op = OPS.get(origin.node.target)
     if op not in (Attention, SelfAttention) or bool((origin.index == PADDING).any()):

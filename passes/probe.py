@@ -62,13 +62,9 @@ def ravel(coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     return index
 
 
-def sample(shape: Sequence[int]) -> list[Tensor]:
-    """Coordinates of every element of a small tensor, or of many of a large one. Do not change them."""
-    return list(_sample(tuple(shape)))
-
-
 @functools.lru_cache(maxsize=4)  # layer after layer asks for the same few
-def _sample(shape: tuple[int, ...]) -> list[Tensor]:
+def sample(shape: tuple[int, ...]) -> list[Tensor]:
+    """Coordinates of every element of a small tensor, or of many of a large one. Do not change them."""
     count = math.prod(shape)
     if count <= _SAMPLES:
         return unravel(torch.arange(count, device="cpu"), shape)

@@ -57,8 +57,6 @@ int attribute(int which) {
   }
 }
 
-int succeed() { return 0; }
-
 }  // namespace
 
 extern "C" {
@@ -150,7 +148,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
                           CUdriverProcAddressQueryResult* found) {
   static void* self = dlopen("libcuda.so.1", RTLD_LAZY);
-  *function = reinterpret_cast<void*>(succeed);
+  *function = nullptr;
   for (const char* version : {"", "_v2", "_v3"}) {
     if (void* newer = dlsym(self, (std::string(name) + version).c_str())) *function = newer;
   }

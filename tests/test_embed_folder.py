@@ -53,7 +53,7 @@ def test_embeds_files_as_users_save_them_and_lists_the_unreadable(tmp_path):
     assert rows.keys() == good.keys()
     for path, embedding in rows.items():
         features = model.get_image_features(**processor(Image.open(path).convert("RGB"), return_tensors="pt"))
-        expected = getattr(features, "pooler_output", features)[0]
+        expected = features.pooler_output[0]
         assert (torch.tensor(embedding) - expected).norm() < 1e-2 * expected.norm()
 
     written = output.read_bytes()
