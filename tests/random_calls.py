@@ -9,9 +9,9 @@ import math
 import os
 import random
 
-import samples
+import builders
 import torch
-from samples import BF16, F16, F32, arguments
+from builders import BF16, F16, F32, arguments
 from torch.utils._pytree import tree_map_only
 
 from encfuse import ops
@@ -29,7 +29,7 @@ DTYPES = (F16, BF16, F32)
 _MOST_ROWS = 12_000
 
 
-class Draw(samples.Random):
+class Draw(builders.Random):
     """The seed fixes every shape and option. Values come from PyTorch's generator."""
 
     def __init__(self, seed, device):
@@ -94,37 +94,37 @@ class Draw(samples.Random):
 
 def linear(r):
     activation, residual = r.one_of((r.activation(), False), ("none", False), ("none", True))
-    return samples.linear(r, r.batch_of_rows(), r.width(), r.depth(), activation, r.chance(0.8), residual)
+    return builders.linear(r, r.batch_of_rows(), r.width(), r.depth(), activation, r.chance(0.8), residual)
 
 
 def linear_norm(r):
     if r.dtype == F16 and r.chance(0.3):
-        return samples.under_autocast(r, r.rows(), 200, r.depth())
-    call = samples.linear_norm(r, r.rows(), r.norm_width(), r.depth(), mean=r.one_of(0.0, 20.0))
+        return builders.under_autocast(r, r.rows(), 200, r.depth())
+    call = builders.linear_norm(r, r.rows(), r.norm_width(), r.depth(), mean=r.one_of(0.0, 20.0))
     if r.dtype == BF16 and r.chance(0.3):
-        return samples.with_gain(r, call)
+        return builders.with_gain(r, call)
     return r.without_some(call, "bias", "residual", "norm_weight", "norm_bias")
 
 
 def parallel_linear(r):
-    return samples.parallel_linear(r, r.rows(), r.width(), r.depth(), count=r.one_of(1, 2, 3, 3))
+    return builders.parallel_linear(r, r.rows(), r.width(), r.depth(), count=r.one_of(1, 2, 3, 3))
 
 
 def gated_linear(r):
     clipped = r.by_dtype(False, True)
     one_input = not clipped or r.chance(0.3)
-    return samples.gated_linear(r, r.rows(), r.width(), r.depth(), r.activation(), one_input, clipped)
+    return builders.gated_linear(r, r.rows(), r.width(), r.depth(), r.activation(), one_input, clipped)
 
 
 def qkv_heads(r):
     size, segments = r.one_of(*r.by_dtype([(72, 2), (80, 1)], [(64, 2), (72, 2)], [(64, 2)]))
-    return samples.qkv_heads(r, r.batch_of_rows(), r.size(16), size, r.depth(), segments, r.chance())
+    return builders.qkv_heads(r, r.batch_of_rows(), r.size(16), size, r.depth(), segments, r.chance())
 
 
 def mlp(r):
     width = r.one_of(*r.by_dtype((96, 256), (48, 192), (96,)))
-    call = samples.mlp(r, r.size(40_000, least=16), width, r.width(1024), r.activation(), r.chance())
-    call = r.without_some(samples.after_attention(r, call), "out_bias") if r.chance() else call
+    call = builders.mlp(r, r.size(40_000, least=16), width, r.width(1024), r.activation(), r.chance())
+    call = r.without_some(builders.after_attention(r, call), "out_bias") if r.chance() else call
     return r.without_some(
         call, "up_bias", "down_bias", "norm_weight", "norm_bias", "next_weight", "next_bias"
     )
@@ -139,7 +139,7 @@ def layer_norm(r):
 
 
 def sandwich_norm(r):
-    call = samples.sandwich_norm(r, r.rows(), r.norm_width(), r.one_of(0, 1, 2, 3))
+    call = builders.sandwich_norm(r, r.rows(), r.norm_width(), r.one_of(0, 1, 2, 3))
     if r.chance(0.3):
         call = dataclasses.replace(call, next_weight=None, next_eps=None)
     return r.without_some(call, "weight", "residual", "next_weight")
@@ -160,7 +160,7 @@ def attention(r):
         options["bias"] = r(r.one_of(1, batch), r.one_of(1, heads), r.one_of(1, queries), keys, scale=2.0)
     if r.chance(0.2):
         options["lower"], options["upper"] = r.bounds(1)
-    return samples.attention(r, batch, heads, queries, keys, size, **options)
+    return builders.attention(r, batch, heads, queries, keys, size, **options)
 
 
 def window_attention(r):
@@ -176,7 +176,7 @@ def window_attention(r):
     if cosine:
         options |= {"cosine": True, "scale": 1.0, "head_scales": r(heads, mean=8.0)}
     batch = r.size(min(20_000 // (height * width), 100))
-    call = samples.window_attention(r, batch, height, width, window, shift, heads, size, **options)
+    call = builders.window_attention(r, batch, height, width, window, shift, heads, size, **options)
     return r.without_some(call, "query_padding", "key_padding", "value_padding")
 
 
@@ -185,7 +185,7 @@ def self_attention(r):
     heads, batch = r.size(12, least=4), r.size(_MOST_ROWS // length, least=r.one_of(1, 40, 40))
     options = {"causal": r.chance(), "scale": r.one_of(None, 0.05), "empty_rows": r.one_of("zero", "mean")}
     mask = r.key_mask(batch, length) if r.dtype != F16 else None
-    return samples.self_attention(
+    return builders.self_attention(
         r, batch, length, heads, r.depth(), 64, r.chance(), key_mask=mask, **options
     )
 
@@ -195,7 +195,7 @@ def window_self_attention(r):
     height, width = r.size(70), r.size(70)
     shift = [r.one_of(0, window // 2, r.size(window - 1)) for _ in range(2)]
     sizes = r.size(min(20_000 // (height * width), 100)), height, width, window, shift, r.size(6), depth
-    return samples.window_self_attention(r, *sizes, r.chance(), mask_value=r.one_of(-100.0, -2.0))
+    return builders.window_self_attention(r, *sizes, r.chance(), mask_value=r.one_of(-100.0, -2.0))
 
 
 def patch_embed(r):
@@ -203,7 +203,7 @@ def patch_embed(r):
     height, width = (r.size(260, least=patch, multiple=r.one_of(1, patch)) for _ in range(2))
     norm, pixel_dtype = r.chance(), r.one_of(r.dtype, F32)
     channels = r.norm_width() if norm else r.width(800)
-    call = samples.patch_embed(
+    call = builders.patch_embed(
         r, r.size(8), height, width, patch, channels, r.chance(), r.chance(), norm, pixel_dtype
     )
     return call if r.chance() else dataclasses.replace(call, positions=None, pad=r.chance())
@@ -242,7 +242,7 @@ def cast(r):
 
 def _perhaps_counted(r, call):
     rows = next(call.tensors()).shape[:-1].numel()
-    return samples.counted(call, r.size(rows + 9)) if r.chance() else call
+    return builders.counted(call, r.size(rows + 9)) if r.chance() else call
 
 
 def quantise(r):
@@ -258,20 +258,22 @@ def _in_16_bits(r):
 
 def linear_quantise(r):
     depth, columns = _in_16_bits(r), r.size(1600, least=32, multiple=16)
-    call = samples.linear_quantise(r, r.rows(), columns, depth, r.activation(), r.one_of(1, 2))
-    return _perhaps_counted(r, samples.in_fp8(call) if r.chance(0.8) else call)
+    call = builders.linear_quantise(r, r.rows(), columns, depth, r.activation(), r.one_of(1, 2))
+    return _perhaps_counted(r, builders.in_fp8(call) if r.chance(0.8) else call)
 
 
 def product_in_fp8(r):
     depth = _in_16_bits(r)
     call = r.one_of(
-        lambda: samples.in_fp8(samples.linear(r, r.batch_of_rows(), r.width(), depth, residual=r.chance())),
-        lambda: samples.in_fp8_blocks(
-            samples.linear(r, r.rows(), r.width(), depth, residual=True), r.one_of(64, 128)
+        lambda: builders.in_fp8(builders.linear(r, r.batch_of_rows(), r.width(), depth, residual=r.chance())),
+        lambda: builders.in_fp8_blocks(
+            builders.linear(r, r.rows(), r.width(), depth, residual=True), r.one_of(64, 128)
         ),
-        lambda: samples.in_fp8(samples.parallel_linear(r, r.rows(), r.width(), depth)),
-        lambda: samples.in_fp8(samples.gated_linear(r, r.rows(), r.width(), depth)),
-        lambda: samples.in_fp8(samples.qkv_heads(r, r.batch_of_rows(), r.size(16), 72, depth, clipped=False)),
+        lambda: builders.in_fp8(builders.parallel_linear(r, r.rows(), r.width(), depth)),
+        lambda: builders.in_fp8(builders.gated_linear(r, r.rows(), r.width(), depth)),
+        lambda: builders.in_fp8(
+            builders.qkv_heads(r, r.batch_of_rows(), r.size(16), 72, depth, clipped=False)
+        ),
     )()
     return _perhaps_counted(r, call)
 
@@ -288,12 +290,12 @@ def packed_attention(r):
     lengths = [length] + [r.size(length + 1) - 1 for _ in range(r.size(min(4000 // length, 90)) - 1)]
     mask = r.key_mask(len(lengths), length) if r.dtype == BF16 else None
     options = {"causal": r.chance(), "key_mask": mask, "empty_rows": r.one_of("zero", "mean")}
-    return samples.packed_attention(r, lengths[::-1], length, heads, r.by_dtype(64, 72), **options)
+    return builders.packed_attention(r, lengths[::-1], length, heads, r.by_dtype(64, 72), **options)
 
 
 def attention_quantise(r):
     r.dtype = F16
-    return samples.quantising(r.one_of(attention, self_attention, packed_attention)(r))
+    return builders.quantising(r.one_of(attention, self_attention, packed_attention)(r))
 
 
 _FP8_AND_PACKED = [quantise, linear_quantise, attention_quantise, product_in_fp8, counted, packed_attention]

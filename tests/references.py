@@ -1,7 +1,7 @@
 """Judge an op's results against its reference."""
 
 import torch
-from samples import arguments
+from builders import arguments
 from torch.utils._pytree import tree_map
 
 from encfuse.ops import fp8

@@ -6,8 +6,9 @@ import re
 from unittest import mock
 
 import torch
+from builders import arguments
 from random_calls import random_call, seeds
-from samples import ALL, SMALL, arguments, sample
+from samples import ALL, SMALL, sample
 from serving import launched_kernels
 
 from encfuse.ops import copies, driver, recording

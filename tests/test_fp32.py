@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from builders import F32, Random, attention, gated_linear, linear
 from models import build, check, compiled, gemma, images, inputs_for, swin, text
 from references import assert_matches_reference
-from samples import F32, Random, attention, gated_linear, linear
 
 from encfuse import ops
 from encfuse.ops.operand import Operand

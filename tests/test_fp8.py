@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from builders import BF16, F16, F32, Random, in_fp8, in_fp8_blocks, linear
 from references import assert_matches_reference
-from samples import BF16, F16, F32, Random, in_fp8, in_fp8_blocks, linear
 
 from encfuse import ops
 from encfuse.ops import checks, fp8, recording, tiles

@@ -3,9 +3,9 @@
 import copy
 import functools
 
+import builders
 import pytest
 import references
-import samples
 import torch
 from models import compiled, images
 from serving import assert_way, encoder
@@ -30,18 +30,18 @@ gpu = pytest.mark.gpu
 
 BATCH = 67  # no other size below is the same, and no power of two is a multiple of it
 CALLS = {
-    "linear": lambda r: samples.linear(r, BATCH, 768, 768, residual=True),
-    "linear_norm": lambda r: samples.linear_norm(r, BATCH, 768, 64),
-    "parallel_linear": lambda r: samples.parallel_linear(r, BATCH, 1152, 64, count=2),
-    "gated_linear": lambda r: samples.gated_linear(r, BATCH, 1152, 64),
-    "qkv_heads": lambda r: samples.qkv_heads(r, (BATCH,), 16, 72, 64, clipped=False),
-    "mlp": lambda r: samples.mlp(r, BATCH, 96, 64, next_norm=False),
+    "linear": lambda r: builders.linear(r, BATCH, 768, 768, residual=True),
+    "linear_norm": lambda r: builders.linear_norm(r, BATCH, 768, 64),
+    "parallel_linear": lambda r: builders.parallel_linear(r, BATCH, 1152, 64, count=2),
+    "gated_linear": lambda r: builders.gated_linear(r, BATCH, 1152, 64),
+    "qkv_heads": lambda r: builders.qkv_heads(r, (BATCH,), 16, 72, 64, clipped=False),
+    "mlp": lambda r: builders.mlp(r, BATCH, 96, 64, next_norm=False),
     "layer_norm": lambda r: LayerNorm(r(BATCH, 1152)),
     "sandwich_norm": lambda r: SandwichNorm(r(BATCH, 1152), [], r.bounds(1)),
     "attention": lambda r: Attention(*3 * [r(BATCH, 12, 50, 64)]),
-    "window_attention": lambda r: samples.window_attention(r, BATCH, 14, 14, 7, (3, 3)),
-    "self_attention": lambda r: samples.self_attention(r, BATCH, 50, 12, 64),
-    "window_self_attention": lambda r: samples.window_self_attention(r, BATCH, 14, 14, 7, (3, 3)),
+    "window_attention": lambda r: builders.window_attention(r, BATCH, 14, 14, 7, (3, 3)),
+    "self_attention": lambda r: builders.self_attention(r, BATCH, 50, 12, 64),
+    "window_self_attention": lambda r: builders.window_self_attention(r, BATCH, 14, 14, 7, (3, 3)),
     "patch_embed": lambda r: PatchEmbed(r(BATCH, 3, 56, 56), r.weight(96, 3, 4, 4)),
     "patch_merge": lambda r: PatchMerge(r(BATCH, 6, 6, 96), 6, 6, *r.norm(384), 1e-5),
     "pool_tokens": lambda r: PoolTokens(r(BATCH, 20, 264), (r(BATCH, 20) > 0).long(), 2),
@@ -50,9 +50,9 @@ CALLS = {
     "quick_gelu": lambda r: QuickGelu(r(BATCH, 333)),
     "geglu": lambda r: Geglu(r(BATCH, 400)),
     "quantise": lambda r: Quantise(r(BATCH, 1152)),
-    "linear_quantise": lambda r: samples.linear_quantise(r, BATCH, 1152, 64, "relu"),
-    "attention_quantise": lambda r: samples.quantising(CALLS["attention"](r)),
-    "self_attention_quantise": lambda r: samples.quantising(CALLS["self_attention"](r)),
+    "linear_quantise": lambda r: builders.linear_quantise(r, BATCH, 1152, 64, "relu"),
+    "attention_quantise": lambda r: builders.quantising(CALLS["attention"](r)),
+    "self_attention_quantise": lambda r: builders.quantising(CALLS["self_attention"](r)),
 }
 
 
@@ -61,11 +61,11 @@ def repeated_past_two_billion(call):
     batched = [x for x in (*call.tensors(), *tensors_in(call.allocate())) if x.shape[:1] == (BATCH,)]
     times = 2**31 // max(x.numel() for x in batched) + 2
     grow = functools.cache(lambda x: x.repeat(times, *[1] * (x.dim() - 1)) if x.shape[:1] == (BATCH,) else x)
-    return tree_map_only(torch.Tensor, grow, samples.arguments(call))
+    return tree_map_only(torch.Tensor, grow, builders.arguments(call))
 
 
 def test_every_op_has_a_call():
-    assert {make(samples.Random("meta", torch.float16)).name for make in CALLS.values()} == set(
+    assert {make(builders.Random("meta", torch.float16)).name for make in CALLS.values()} == set(
         encfuse.ops.__all__
     )
 
@@ -74,7 +74,7 @@ def test_every_op_has_a_call():
 def test_every_op_past_two_billion_elements(launched):
     """One test for all, so that only one op at a time takes its 20 GB."""
     for name, make in CALLS.items():
-        call = make(samples.Random("cuda", torch.float16))
+        call = make(builders.Random("cuda", torch.float16))
         launched.clear()
         outputs = tensors_in(call.overload(*repeated_past_two_billion(call)))
         ends = [[x[end].clone() for x in outputs] for end in (slice(BATCH), slice(-BATCH, None))]

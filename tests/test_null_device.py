@@ -3,9 +3,10 @@
 import null_device
 import pytest
 import torch
+from builders import arguments
 from models import compiled
 from null_device import kernels_of
-from samples import SMALL, arguments, sample
+from samples import SMALL, sample
 from serving import FAMILIES, batch_for, encoder, first_arguments, run_alone, settle, way_of, with_any_batch
 
 from encfuse import capture

@@ -3,8 +3,9 @@ import weakref
 
 import pytest
 import torch
+from builders import F16, F32, Random, arguments, attention, linear, mlp
 from references import assert_matches_reference
-from samples import ALL, F16, F32, SMALL, Random, arguments, attention, linear, mlp, sample
+from samples import ALL, SMALL, sample
 from torch.utils.flop_counter import FlopCounterMode
 
 from encfuse import ops

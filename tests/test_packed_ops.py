@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from builders import F16, Random, arguments, counted, linear, packed_attention
 from references import assert_matches_reference
-from samples import F16, Random, arguments, counted, linear, packed_attention
 
 from encfuse import ops
 from encfuse.ops import attention_tiles, recording, tiles

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from builders import BF16, F16, F32
 from models import (
     LAYERS,
     build,
@@ -17,7 +18,6 @@ from models import (
     wide_answer,
     widen,
 )
-from samples import BF16, F16, F32
 from torch import nn
 
 import encfuse

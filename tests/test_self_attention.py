@@ -1,7 +1,7 @@
 """Attention takes in its projections, and a narrow MLP takes in attention's."""
 
+import builders
 import pytest
-import samples
 import torch
 import torch.nn.functional as F
 from models import LAYERS, build, check, compiled, prepare, rewritten, swin, text
@@ -101,10 +101,10 @@ def test_one_symbolic_graph_serves_both_forms(attention, launched):
 @pytest.mark.parametrize("length", [16, 29, 50, 77])
 @pytest.mark.parametrize("empty_rows", ["zero", "mean"])
 def test_masks_and_nan_in_one_kernel(length, empty_rows, few_multiprocessors, nan_filled, launched):
-    r = samples.Random("cuda", torch.float16)
+    r = builders.Random("cuda", torch.float16)
     options = {"causal": True, "key_mask": r.key_mask(47, length), "empty_rows": empty_rows}
-    assert_matches_reference(call := samples.self_attention(r, 47, length, 2, 72, **options))
+    assert_matches_reference(call := builders.self_attention(r, 47, length, 2, 72, **options))
     assert ["Attended" in kernel.name for kernel in launched] == [True]
     call.input[6] = torch.nan
-    is_spoiled = call.overload(*samples.arguments(call)).isnan().flatten(1).any(1)
+    is_spoiled = call.overload(*builders.arguments(call)).isnan().flatten(1).any(1)
     assert is_spoiled.nonzero().tolist() == [[6]]

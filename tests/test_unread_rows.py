@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from builders import BF16
 from models import LAYERS, build, check, compiled, gemma, images, prepare, rewritten, text, widen
-from samples import BF16
 from torch import nn
 
 import encfuse
