@@ -17,7 +17,6 @@ from encfuse.ops.layout import VECTOR_BYTES
 
 MAX_SPANS = 4
 _MOST_PREFETCHED_BYTES = 16 * 2**20  # a third of L2
-_CASTS_AHEAD = False  # until the GPU tests of autocast and of live weights have passed with it
 
 type Span = tuple[int, int]
 """An address and a size in bytes."""
@@ -83,7 +82,7 @@ class Lookahead:
         if self._capturing:
             self._casts.pop(key, None)
             return self._begun.pop(key, None)
-        if _CASTS_AHEAD and all(self._is_whole_weight(x) and x.dtype == torch.float32 for x in inputs):
+        if all(self._is_whole_weight(x) and x.dtype == torch.float32 for x in inputs):
             self._casts[key] = inputs
         return None
 

@@ -20,7 +20,7 @@ from encfuse.passes.nodes import hint, is_tensor, read_once, tensors_in, value
 from encfuse.passes.rewriter import GRAD_ENABLED, Rewriter
 from encfuse.passes.spellings import RESHAPES, SPLITS, match, match_cast, match_zero_pad, spelled
 
-_ELEMENTS_CAST_AT_ONCE = 9 * 2**20  # in 16 bits, about a third of L2
+_ELEMENTS_CAST_AT_ONCE = 13 * 2**20  # in 16 bits, half of L2
 _FEW_ELEMENTS = 2**16  # a bias goes with its weight
 # These compute in the dtype of their result: the products by autocast, and `clamp` by type promotion.
 _CASTING = (
@@ -95,7 +95,7 @@ def _runs(casts: list[Node]) -> Iterator[list[Node]]:
 
 
 def gather_casts(node: Node, rewriter: Rewriter) -> None:
-    """One op casts a few weights, just before they are read, so that the copies reach the products by L2."""
+    """One op casts a few weights, just before they are read, so that few copies are held at a time."""
 
     def kind(cast: Node) -> tuple[object, ...] | None:
         source = match_cast(cast)

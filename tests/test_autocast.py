@@ -191,7 +191,6 @@ def test_parts_of_a_cast_cover_it_once(most_chunks):
 @gpu
 @pytest.mark.parametrize("rows", [2056, 20_000])
 def test_products_of_a_replay_cast_the_next_weights(rows, launched, monkeypatch):
-    monkeypatch.setattr(encfuse.ops.lookahead, "_CASTS_AHEAD", True)
     monkeypatch.setattr(encfuse.passes.autocast, "_ELEMENTS_CAST_AT_ONCE", 1)
     layers = (nn.Linear(*sizes) for sizes in [(1000, 4000), (4000, 1032), (1032, 4000), (4000, 264)])
     model, x = prepare(nn.Sequential(*layers), "cuda", torch.float32), torch.randn(rows, 1000, device="cuda")
