@@ -1,5 +1,6 @@
 """Rewrite a Dynamo graph to call our ops: tidy, recognise, fuse."""
 
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped, unused-ignore]
 from torch.fx import Graph
 
 from encfuse.ops.patch_embed import PatchEmbed
@@ -114,6 +115,9 @@ def rewrite(graph: Graph, settings: Settings = DEFAULTS) -> None:
     freeze.freeze(graph)
     rewriter = Rewriter(graph, settings)
     idle = _idle_rules(graph, settings)
-    for rule in RULES:
-        if rule not in idle:
-            rewriter.apply(rule)
+    # The rules run thousands of small tensor ops. On a busy machine, each would wait for its slowest thread.
+    # Unlike `torch.set_num_threads`, this leaves the program's other threads alone.
+    with threadpool_limits(1, user_api="openmp"):
+        for rule in RULES:
+            if rule not in idle:
+                rewriter.apply(rule)

@@ -28,10 +28,7 @@ def shape_of(node: Node) -> tuple[int, ...]:
 
 
 def _quotient(index: Tensor, divisor: int) -> Tensor:
-    """Division is most of what a probe costs. In fp64 it is as exact, and quicker.
-
-    `floor` would wake PyTorch's threads, which on a busy machine takes longer than all the rest.
-    """
+    """Division is most of what a probe costs. In fp64 it is as exact, and quicker."""
     return index.double().div_(divisor).long()
 
 

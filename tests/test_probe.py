@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import encfuse.passes
 from encfuse.passes.probe import Probe, ravel, sample, shape_of, unravel
 
 MOVES = {
@@ -35,3 +36,10 @@ def test_positions_stay_exact_in_a_huge_tensor():
     shape = (3001, 49, 65537, 4999)
     index = torch.cat([ravel(sample(shape), shape), torch.tensor([torch.Size(shape).numel() - 1])])
     assert all(map(torch.equal, unravel(index, shape), torch.unravel_index(index, shape)))
+
+
+def test_rules_run_on_one_thread_and_leave_the_setting_as_it_was(monkeypatch):
+    seen, before = set(), torch.get_num_threads()
+    monkeypatch.setattr(encfuse.passes, "RULES", (lambda *_: seen.add(torch.get_num_threads()),))
+    encfuse.explain(torch.nn.Linear(8, 8), torch.ones(2, 8))
+    assert seen == {1} and torch.get_num_threads() == before
