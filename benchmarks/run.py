@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks.contender import CONTENDERS
 from benchmarks.rows import PUBLISHED, ROWS, SWEEP
-from benchmarks.start_up import start_up
+from benchmarks.start_up import time_start_ups
 from benchmarks.workers import Figures, side_by_side
 from encfuse.testing import ERROR_RATIO
 
@@ -113,9 +113,10 @@ def main() -> None:
     def save() -> None:
         output.write_text(json.dumps(record | {"rows": results, "start_up": start_ups}, indent=1) + "\n")
 
-    for row in options.start_up:
-        start_ups[row] = times = start_up(row)
+    for row, times in time_start_ups(options.start_up, options.jobs):
+        start_ups[row] = times
         print(f"Start-up of {row}: {times['cold_s']:.1f} s with empty caches, {times['warm_s']:.1f} s later")
+        save()
     for row, contender, figures in side_by_side(pairs, options.jobs, options.kernels, options.time_limit):
         results[row][contender] = figures
         print_figures(row, contender, figures)
