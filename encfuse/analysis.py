@@ -45,6 +45,14 @@ def is_weight(node: Node) -> bool:
     return isinstance(example, torch.nn.Parameter) or bool(is_static)
 
 
+def is_wrapped_float(node: Node) -> bool:
+    """A Python float that may change reaches the graph as a tensor on the CPU, which `item` unwraps."""
+    example = value(node)
+    if node.op != "placeholder" or not isinstance(example, Tensor) or example.dim() or not example.is_cpu:
+        return False
+    return all(x.target == "item" and isinstance(value(x), torch.SymFloat) for x in node.users)
+
+
 def _only_views(node: Node) -> bool:
     operands = {storage(tensor) for tensor in tensors_in(value(node.all_input_nodes))}
     return all(storage(tensor) in operands for tensor in tensors_in(value(node))) and not written_by(node)
@@ -127,7 +135,8 @@ def _obstacle_in(node: Node, device: torch.device) -> str | None:
             return f"it calls {name}, which returns no tensor and may work on the host"
     if _depends_on_data(node):
         return "a shape or a number in it depends on data"
-    if any(tensor.device != device for tensor in tensors_in(value([node, *node.all_input_nodes]))):
+    touched = [x for x in (node, *node.all_input_nodes) if not is_wrapped_float(x)]
+    if any(tensor.device != device for tensor in tensors_in(value(touched))):
         return "it works on the host or on several devices"
     return None
 

@@ -50,6 +50,21 @@ def _convolution_precision() -> str:
     return torch._C._get_fp32_precision_getter("cuda", "conv")
 
 
+def _reader_of_constants(graph: Graph, floats: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """For what a capture fixes besides the tensors' layouts, from a call's arguments."""
+    placeholders = graph.find_nodes(op="placeholder")
+    numbers = selector([at for at, node in enumerate(placeholders) if not is_tensor(node)])
+    convolves = any("conv" in target_name(node) for node in analysis.leftovers(graph))
+    if not (floats or convolves):
+        return numbers
+    # As text, a NaN equals itself, and the two zeros differ.
+    return lambda args: (
+        *numbers(args),
+        *[args[at].item().hex() for at in floats],
+        convolves and _convolution_precision(),
+    )
+
+
 @dataclass
 class _WeightSet:
     addresses: Addresses
@@ -76,16 +91,13 @@ class Replay:
         self._memory_cap = memory_cap
         placeholders = graph.find_nodes(op="placeholder")
         used = [index for index, node in enumerate(placeholders) if node.users and is_tensor(node)]
-        self.input_indices = sorted(set(used) - set(weights.indices))
+        floats = [index for index in used if analysis.is_wrapped_float(placeholders[index])]
+        self.input_indices = sorted(set(used) - {*weights.indices, *floats})
         self._inputs = selector(self.input_indices)
         self._uncopied = {
             at for at, index in enumerate(self.input_indices) if _is_only_gathered(placeholders[index])
         }
-        self._numbers = numbers = selector(
-            [at for at, node in enumerate(placeholders) if not is_tensor(node)]
-        )
-        if any("conv" in target_name(node) for node in analysis.leftovers(graph)):
-            self._numbers = lambda args: (*numbers(args), _convolution_precision())
+        self._numbers = _reader_of_constants(graph, floats)
 
         inputs = value([placeholders[index] for index in self.input_indices])
         outputs = tensors_in(value(graph.output_node().args))

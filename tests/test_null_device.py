@@ -43,6 +43,19 @@ def test_replay_holds_the_direct_calls_kernels_and_has_a_head_start(family, envi
     run_alone(replay, family, environment=environment)
 
 
+def replay_with_floats_as_inputs():
+    null_device.skip_nvcc()
+    model, inputs = encoder("gemma", "cuda"), batch_for("gemma", "cuda")
+    fast = compiled(model, dynamic=True)
+    for scaling in (1.5, 0.5):
+        model.encoder.rotary_emb.attention_scaling = scaling
+        assert [way_of(fast, **inputs) for _ in range(3)] == ["direct", "direct", "replay"]
+
+
+def test_each_value_of_a_float_has_its_own_replay(environment):
+    run_alone(replay_with_floats_as_inputs, environment=environment)
+
+
 def embed_the_largest_image():
     null_device.skip_nvcc()
     model = encoder("gemma", "cuda")

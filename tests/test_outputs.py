@@ -100,3 +100,18 @@ def test_replay_follows_the_precision_of_convolutions(monkeypatch):
     assert_way("replay", fast, x)
     assert same_bits(fast(x), direct)
     torch.testing.assert_close(direct[0], convolution(x), atol=2e-5, rtol=0)
+
+
+def test_replay_follows_a_float_that_is_an_input():
+    model, x = mlp("cuda"), rows("cuda")
+
+    def function(x, factor):
+        return model(x) * factor
+
+    fast = compiled(function, dynamic=True)
+    unscaled = fast(x, 1.0)
+    for factor in (2.0, -4.0, 0.0, -0.0, 2.0):
+        for _ in range(3):
+            result = fast(x, factor)
+            assert torch.equal(result.view(torch.int16), (unscaled * factor).view(torch.int16))
+        assert_way("replay", fast, x, factor)
