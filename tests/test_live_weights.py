@@ -173,13 +173,11 @@ def test_lora_scaled_merged_and_unmerged(family, quick_device):
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.set_scale("default", 2.5)
-    check(fast, model, **inputs)
-    assert_way("direct", fast, **inputs)  # Dynamo now passes the scale as a tensor on the host
+    check_replayed(fast, model, **inputs)  # Dynamo now passes the scale as an input
     adapted.merge_adapter()
     check_replayed(fast, model, **inputs)
     adapted.unmerge_adapter()
-    check(fast, model, **inputs)
-    assert_way("direct", fast, **inputs)
+    check_replayed(fast, model, **inputs)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
