@@ -31,7 +31,7 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
-_CYCLES_PER_CAST_CHUNK = 2000
+_CYCLES_PER_CAST_CHUNK = 2600  # a little over what it takes, since a product cannot end before its casts
 _ADDING = ("add", "gain_add")
 # Up to these depths, below these numbers of rows, cuBLAS can be twice as exact as the tensor cores.
 _PLAIN_DEPTHS = ((64, 120), (4096, 56), (checks.MAX_ROWS + 1, 32))
