@@ -280,6 +280,12 @@ class Product:
             )
         return needed
 
+    def _later_weights(self, plan: tiles.Plan, weights: Sequence[Tensor]) -> Any:
+        spans, shares = lookahead.spans_after(weights), plan.blocks * plan.prefetch_steps()
+        if self.scales is not None:  # FP8 has so many rows that a prefetch costs more than it saves
+            return ()
+        return tuple((start, size, round_up(ceil_div(size, shares), 128)) for start, size in spans)
+
     def _later_casts(self, plan: tiles.Plan, dtype: torch.dtype) -> Any:
         """As much of a later cast as the loader's three neighbours can do before the product ends."""
         has_time = plan.tiling.has_spare_warps() and dtype.itemsize == 2 and self.live_rows is None
@@ -335,10 +341,7 @@ class Product:
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
             gain=driver.address(gain),
-            later_weights=tuple(
-                (start, size, round_up(ceil_div(size, plan.blocks * plan.prefetch_steps()), 128))
-                for start, size in lookahead.spans_after(weights)
-            ),
+            later_weights=self._later_weights(plan, weights),
             later_casts=self._later_casts(plan, weights[0].dtype),
             rows=shape.rows,
             columns=shape.columns,
