@@ -55,15 +55,13 @@ struct Attention {
   static constexpr int kPanels = ceil_div(kChannels, kPanelColumns<T>);
   static constexpr int kQuerySlots = 2;
   static constexpr int kMaskWords = ceil_div(kKeys, 32);
-  // Scores come eight keys at a time, and values sixteen. Those past the block get no weight.
-  static constexpr int kValues = round_up(kKeys, kStepDepth);
-  static_assert(kKeys % 8 == 0 && (kKeys == kValues || !kWarpsWorkAlone) && kChannels <= 128);
+  static_assert(kKeys % kStepDepth == 0 && kChannels <= 128);
   static_assert(!kPacked || !kSplitsKeys, "an item may have no tile");
 
   using QueryTile = uint8_t[kPanels][kWarpgroupRows * kPanelRowBytes];
   struct Stage {
     uint8_t keys[kPanels][kKeys * kPanelRowBytes];
-    uint8_t values[kPanels][kValues * kPanelRowBytes];
+    uint8_t values[kPanels][kKeys * kPanelRowBytes];
   };
   struct StageControl {
     Handoff handoff;
@@ -256,7 +254,8 @@ struct Attention {
 
     ENCFUSE_DEVICE void add_values(const Accumulator<kKeys>& scores, const float (&rescale)[2],
                                    const Stage& stage) {
-      constexpr int kSteps = kValues / kStepDepth;
+      constexpr int kSteps = kKeys / kStepDepth;
+      auto weights_of = [&](int step) { return Square::of([&](int i) { return scores[8 * step + i]; }); };
       auto rescale_output = [&] {
 #pragma unroll
         for (int i = 0; i < kHeadSize / 2; ++i) output[i] *= rescale[output.half(i)];
@@ -265,11 +264,11 @@ struct Attention {
         rescale_output();
 #pragma unroll
         for (int step = 0; step < kSteps; ++step)
-          warp_mma::times(output, Square::of_step(scores, step), Keys{stage.values}, step * kStepDepth);
+          warp_mma::times(output, weights_of(step), Keys{stage.values}, step * kStepDepth);
       } else {
         Fragment weights[kSteps];
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) weights[step] = Square::of_step(scores, step).parts[0].high;
+        for (int step = 0; step < kSteps; ++step) weights[step] = weights_of(step).parts[0].high;
         rescale_output();
         output.pin();
         wgmma::begin();

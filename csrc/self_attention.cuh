@@ -116,7 +116,7 @@ struct Attended : PlainEpilogue {
       Square weights[kKeys / kStepDepth];
 #pragma unroll
       for (int step = 0; step < kKeys / kStepDepth; ++step) {
-        weights[step] = Square::of_step(scores, step);
+        weights[step] = Square::of([&](int i) { return scores[8 * step + i]; });
         if constexpr (kIsSlab) weights[step].parts[0].high.pin();
       }
       if constexpr (kIsSlab) output.pin(), wgmma::begin();

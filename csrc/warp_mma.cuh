@@ -85,12 +85,6 @@ struct Square {
     });
   }
 
-  // Sixteen of an accumulator's columns. Those past its end are zeros.
-  template <int kColumns>
-  static ENCFUSE_DEVICE Square of_step(const Accumulator<kColumns>& sums, int step) {
-    return of([&](int i) { return 8 * step + i < sums.kSize ? sums[8 * step + i] : 0.0f; });
-  }
-
   template <class At>
   static ENCFUSE_DEVICE Square load_transposed(At at, int row, int column) {
     const int lane = lane_index();

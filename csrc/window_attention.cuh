@@ -155,7 +155,8 @@ struct WindowAttention {
     if constexpr (kFirstStep > 0) totals[0] *= rescale[0], totals[2] *= rescale[1];
 #pragma unroll
     for (int step = 0; step < ceil_div(kKeys, kStepDepth); ++step) {
-      const auto weights = Square::of_step(scores, step);
+      const auto weights =
+          Square::of([&](int i) { return 8 * step + i < kKeys / 2 ? scores[8 * step + i] : 0.0f; });
       warp_mma::times(output, weights, Elements{stage.values + kFirstKey}, step * kStepDepth);
       if constexpr (kMultipliesTotals)
         warp_mma::multiply(totals, 0, weights, Square::of([](int) { return 1.0f; }));

@@ -8,7 +8,6 @@
 
 #include "pipeline.cuh"
 #include "staging.cuh"
-#include "warp_mma.cuh"
 #include "window_head.cuh"
 
 namespace encfuse {
@@ -152,7 +151,8 @@ struct WindowSelfAttention {
     softmax.update(scores, unused);
 #pragma unroll
     for (int step = 0; step < Head::kSteps; ++step) {
-      weights[step] = warp_mma::Square<T>::of_step(scores, step).parts[0].high;
+      weights[step] =
+          Fragment::of<T>([&](int i) { return 8 * step + i < kKeys / 2 ? scores[8 * step + i] : 0.0f; });
       weights[step].pin();
     }
     Accumulator<kHeadSize> output{};

@@ -196,8 +196,9 @@ class Attending[R](Op[R]):
         return 4 * self.query.numel() * self.key.shape[2]
 
     def _head(self) -> attention_tiles.Head:
-        sizes = int(self.query.shape[3]), self.query.element_size()
-        return attention_tiles.Head(*sizes, self.offsets is not None, self.bias is not None)
+        return attention_tiles.Head(
+            int(self.query.shape[3]), self.query.element_size(), self.offsets is not None
+        )
 
     def _plan(self) -> attention_tiles.Plan:
         batch, heads, queries, keys = self._scores_shape()
@@ -211,10 +212,8 @@ class Attending[R](Op[R]):
         )
 
     def kernels(self) -> set[Kernel]:
-        keys = self.key.shape[2]
-        if is_symbolic(*self.query.shape, keys):
-            menu = attention_tiles.menu(self._head(), None if is_symbolic(keys) else int(keys))
-            return set(map(self._kernel, menu))
+        if is_symbolic(*self.query.shape, self.key.shape[2]):
+            return set(map(self._kernel, attention_tiles.menu(self._head())))
         return {self._kernel(self._plan().tiling)} if self.query.numel() else set()
 
     def launch_into(self, output: Tensor, scales: Tensor | None = None) -> None:
@@ -232,7 +231,7 @@ class Attending[R](Op[R]):
                 query, (WARP_ROWS if query.element_size() == 4 else attention_tiles.QUERY_ROWS,), operand
             ),
             panel_map(key, (plan.tiling.keys,), operand),
-            panel_map(value, (plan.tiling.values,), operand),
+            panel_map(value, (plan.tiling.keys,), operand),
             *map(driver.address, (output, self.key_mask, self.bias, value)),
             bounds=(driver.address(self.lower), driver.address(self.upper)),
             key_mask_strides=() if self.key_mask is None else self.key_mask.stride(),

@@ -13,6 +13,8 @@ from encfuse.ops.operand import PANEL_ROW_BYTES
 QUERY_ROWS = 64
 _QUERY_SLOTS = 2
 _KEY_SPLITS = 3
+
+
 _BLOCK_OVERHEAD_KEYS = 24  # what one more pass of the online softmax costs
 
 
@@ -21,7 +23,6 @@ class Head:
     size: int
     element_bytes: int
     is_packed: bool = False
-    has_bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,6 @@ class Tiling:
     keys: int
     warpgroups: int
     splits_keys: bool
-
-    @property
-    def values(self) -> int:
-        """`kValues` in csrc/attention.cuh."""
-        return round_up(self.keys, 16)
 
 
 @dataclass(frozen=True)
@@ -47,12 +43,10 @@ class Plan:
 
 
 def _key_blocks(head: Head) -> tuple[int, ...]:
-    """Scores, bias and output share the registers, so a bias or a wider head leaves room for fewer keys."""
+    """Scores and output share the registers, so a wider head leaves room for fewer keys."""
     if head.element_bytes == 4:
         return (16,)
-    if head.size > 80 or head.has_bias:
-        return (64, 80)
-    return (64, 80, 88, 96, 104) if head.size <= 64 else (64, 80, 88)
+    return (64, 80, 96) if head.size <= 64 else (64, 80)
 
 
 def _tiling(block: int, head: Head, few_tiles: bool, one_block: bool) -> Tiling:
@@ -63,24 +57,9 @@ def _tiling(block: int, head: Head, few_tiles: bool, one_block: bool) -> Tiling:
     return Tiling(block, 4 if head.size <= 80 and not one_block else 3, splits_keys=False)
 
 
-def _tiling_for(keys: int, head: Head, few_tiles: bool) -> Tiling:
-    at_once = _KEY_SPLITS if few_tiles else 1
-
-    def cost(tiling: Tiling) -> float:
-        merge = _BLOCK_OVERHEAD_KEYS * 2 if few_tiles and keys > tiling.keys else 0
-        block = (tiling.keys + tiling.values) / 2 + _BLOCK_OVERHEAD_KEYS
-        return ceil_div(keys, at_once * tiling.keys) * block + merge
-
-    return min((_tiling(block, head, few_tiles, keys <= block) for block in _key_blocks(head)), key=cost)
-
-
-def menu(head: Head, keys: int | None = None) -> list[Tiling]:
-    """What `choose` may take for some batch and queries, and unless they are given, for some keys."""
-    few_tiles = (False,) if head.is_packed else (True, False)
-    if keys is not None:
-        return [_tiling_for(keys, head, few) for few in few_tiles]
-    forms = itertools.product(_key_blocks(head), few_tiles, (True, False))
-    return list(dict.fromkeys(_tiling(block, head, few, one_block) for block, few, one_block in forms))
+def menu(head: Head) -> list[Tiling]:
+    forms = list(itertools.product((False,) if head.is_packed else (True, False), (True, False)))
+    return list(dict.fromkeys(_tiling(block, head, *form) for block in _key_blocks(head) for form in forms))
 
 
 def _plans(
@@ -88,7 +67,7 @@ def _plans(
 ) -> Iterator[tuple[float, Plan]]:
     """For each size of a group, with the time of the busiest block, in tiles."""
     row_bytes = round_up(head.size * head.element_bytes, PANEL_ROW_BYTES)
-    slot_bytes, stage_bytes = _QUERY_SLOTS * QUERY_ROWS * row_bytes, (tiling.keys + tiling.values) * row_bytes
+    slot_bytes, stage_bytes = _QUERY_SLOTS * QUERY_ROWS * row_bytes, 2 * tiling.keys * row_bytes
     if tiling.splits_keys:
         partial_bytes = QUERY_ROWS * (round_up(head.size, 16) + 8) * 4
         fixed_bytes = BARRIER_BYTES + slot_bytes + (tiling.warpgroups - 1) * partial_bytes
@@ -124,4 +103,12 @@ def plan_with(tiling: Tiling, heads: int, queries: int, keys: int, head: Head, m
 def choose(heads: int, queries: int, keys: int, head: Head, multiprocessors: int) -> Plan:
     """`heads` counts those of the whole batch."""
     few_tiles = heads * ceil_div(queries, QUERY_ROWS) <= multiprocessors and not head.is_packed
-    return plan_with(_tiling_for(keys, head, few_tiles), heads, queries, keys, head, multiprocessors)
+    at_once = _KEY_SPLITS if few_tiles else 1
+
+    def cost(block: int) -> int:
+        merge = _BLOCK_OVERHEAD_KEYS * 2 if few_tiles and keys > block else 0
+        return ceil_div(keys, at_once * block) * (block + _BLOCK_OVERHEAD_KEYS) + merge
+
+    block = min(_key_blocks(head), key=cost)
+    tiling = _tiling(block, head, few_tiles, one_block=keys <= block)
+    return plan_with(tiling, heads, queries, keys, head, multiprocessors)

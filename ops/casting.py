@@ -51,9 +51,7 @@ class Casting:
         """The next part, which the caller must launch."""
         taken, ends = list[_Piece](), [0]
         while self._pieces and len(taken) < tensors and ends[-1] < most_chunks:
-            # Each part takes a few biases, or the last would have no room for them all.
-            takes_small = len(taken) < tensors // 4 and self._pieces[0].size < _LEAST_LARGE_SIZE
-            source, destination, whole = self._pieces.pop(0 if takes_small else -1)
+            source, destination, whole = self._pieces.pop()
             size = int(min(whole, (most_chunks - ends[-1]) * _CHUNK_SIZE))
             if size < whole:
                 read, written = (size * x[0].element_size() for x in (self._inputs, self.outputs))

@@ -31,7 +31,7 @@ from encfuse.ops.layout import aligned_rows, ceil_div, dense, is_symbolic, matri
 from encfuse.ops.operand import Operand
 
 MAX_PRODUCTS = 3
-_CYCLES_PER_CAST_CHUNK = 2600  # a little over what it takes, since a product cannot end before its casts
+_CYCLES_PER_CAST_CHUNK = 2000
 _ADDING = ("add", "gain_add")
 # Up to these depths, below these numbers of rows, cuBLAS can be twice as exact as the tensor cores.
 _PLAIN_DEPTHS = ((64, 120), (4096, 56), (checks.MAX_ROWS + 1, 32))
@@ -280,12 +280,6 @@ class Product:
             )
         return needed
 
-    def _later_weights(self, plan: tiles.Plan, weights: Sequence[Tensor]) -> Any:
-        spans, shares = lookahead.spans_after(weights), plan.blocks * plan.prefetch_steps()
-        if self.scales is not None:  # FP8 has so many rows that a prefetch costs more than it saves
-            return ()
-        return tuple((start, size, round_up(ceil_div(size, shares), 128)) for start, size in spans)
-
     def _later_casts(self, plan: tiles.Plan, dtype: torch.dtype) -> Any:
         """As much of a later cast as the loader's three neighbours can do before the product ends."""
         has_time = plan.tiling.has_spare_warps() and dtype.itemsize == 2 and self.live_rows is None
@@ -341,7 +335,10 @@ class Product:
             outputs=tuple(map(driver.address, sums)),
             residual=driver.address(residual),
             gain=driver.address(gain),
-            later_weights=self._later_weights(plan, weights),
+            later_weights=tuple(
+                (start, size, round_up(ceil_div(size, plan.blocks * plan.prefetch_steps()), 128))
+                for start, size in lookahead.spans_after(weights)
+            ),
             later_casts=self._later_casts(plan, weights[0].dtype),
             rows=shape.rows,
             columns=shape.columns,

@@ -216,10 +216,3 @@ def test_call_past_a_limit_is_refused_before_any_launch(launched):
     with pytest.raises(checks.Unsupported, match="the head size of `query` is 136"):
         ops.attention(*r(3, 1, 1, 4, 136))
     assert not launched
-
-
-@pytest.mark.parametrize("head", [attention_tiles.Head(64, 2), attention_tiles.Head(72, 2, is_packed=True)])
-def test_attention_of_a_fixed_length_builds_only_what_a_batch_can_choose(head):
-    for keys in (1, 77, 88, 197, 257, 577, 2520):
-        chosen = {attention_tiles.choose(heads, keys, keys, head, 132).tiling for heads in (1, 12, 1000)}
-        assert chosen == set(attention_tiles.menu(head, keys)) <= set(attention_tiles.menu(head))
